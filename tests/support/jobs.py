@@ -1,0 +1,124 @@
+"""Small jobs, and a way to see inside their steps on any layout."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from tests.support.ranks import on_ranks
+from titanlite import load_config
+from titanlite.data.loader import Batch, to_microbatch
+from titanlite.models import resolve
+from titanlite.parallel.layout import plan_batching, plan_layout
+from titanlite.parallel.world import World
+from titanlite.train.device import determinism
+from titanlite.train.step import forward_backward, train_step
+from titanlite.train.trainee import build_trainee
+
+FAMILIES = ["llama3", "deepseek_v3", "gpt_oss"]
+MOE_FAMILIES = ["deepseek_v3", "gpt_oss"]
+SMALL = {
+    "llama3": {"hidden_dim": 48},
+    "deepseek_v3": {"hidden_dim": 48, "moe_inter_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 24},
+    "gpt_oss": {"head_dim": 8, "moe_inter_dim": 16, "sliding_window": 5},
+}
+EOS = 7
+
+
+def flags(family, *more):
+    """Flags that shrink the default job to milliseconds a step."""
+    return [
+        f"--model.name={family}",
+        "--model.args.dim=32",
+        *(f"--model.args.{key}={value}" for key, value in SMALL[family].items()),
+        "--training.seq_len=16",
+        "--training.global_batch_size=8",
+        "--training.local_batch_size=8",
+        "--training.steps=10",
+        "--lr_scheduler.warmup_steps=2",
+        "--metrics.no-enable-tensorboard",
+        "--debug.deterministic",
+        "--debug.seed=1",
+        *more,
+    ]
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def relative_gap(actual, expected):
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+def random_batch(config, world, step):
+    """This rank's part of seeded random rows, in which one token in eight ends a document."""
+    batching = plan_batching(config.training, world.layout)
+    generator = np.random.default_rng(step)
+    rows = generator.integers(0, 256, (batching.rows, config.training.seq_len + 1))
+    rows[generator.random(rows.shape) < 1 / 8] = EOS
+    mine = np.split(rows, world.layout.data)[world.data_rank]
+    eos = EOS if resolve(config.model)[1].mask_documents else None
+    parts = [to_microbatch(part, eos) for part in np.split(mine, batching.accumulation)]
+    return Batch(parts, batching.rows, batching.rows * config.training.seq_len)
+
+
+def make_trainee(config):
+    """Call this on a rank, through `on_ranks`."""
+    shape = resolve(config.model)[1]
+    layout = plan_layout(config.parallelism, shape, dist.get_world_size())
+    return build_trainee(config, World(layout, torch.device("cpu")))
+
+
+class Observed(NamedTuple):
+    weights: dict  # at the start
+    gradients: dict  # of the first step, before clipping
+    reports: list  # of every step
+
+    @property
+    def losses(self):
+        return [report.loss for report in self.reports]
+
+
+def _observe(words, steps, prepare):
+    config = load_config(None, words)
+    with determinism(config.debug):
+        trainee = make_trainee(config)
+        if prepare is not None:
+            prepare(trainee)
+        weights = {name: whole(tensor) for name, tensor in trainee.model.state_dict().items()}
+        forward_backward(trainee, random_batch(config, trainee.world, 1), {})
+        gradients = {name: whole(p.grad) for name, p in trainee.optimizer.parameters.items()}
+        trainee.optimizer.zero_grad()
+        batches = (random_batch(config, trainee.world, step + 1) for step in range(steps))
+        reports = [train_step(trainee, batch, config.optimizer.lr, {}) for batch in batches]
+    return Observed(weights, gradients, reports)
+
+
+def observe(ranks, words, steps=10, prepare=None):
+    """Train on random rows with these flags. `prepare(trainee)` runs first, on every rank."""
+    each = on_ranks(ranks, _observe, words, steps, prepare)
+    assert all(other.losses == each[0].losses for other in each)
+    weights = {name: tensor for other in each for name, tensor in other.weights.items()}
+    gradients = {name: tensor for other in each for name, tensor in other.gradients.items()}
+    return Observed(weights, gradients, each[0].reports)
+
+
+def assert_same_training(actual, expected):
+    """Equal weights and routing; raw gradients and their norm within 1e-5; losses within 1e-4."""
+    assert actual.weights.keys() == expected.weights.keys()
+    for name, weight in expected.weights.items():
+        assert torch.equal(actual.weights[name], weight), name
+    assert np.array_equal(actual.reports[0].counts, expected.reports[0].counts)
+    for name, gradient in expected.gradients.items():
+        assert relative_gap(actual.gradients[name], gradient) < 1e-5, name
+    np.testing.assert_allclose(actual.reports[0].grad_norm, expected.reports[0].grad_norm, 1e-5)
+    np.testing.assert_allclose(actual.losses, expected.losses[: len(actual.losses)], rtol=1e-4)
+    assert np.isfinite(actual.losses).all()

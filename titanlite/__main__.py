@@ -1,0 +1,5 @@
+import sys
+
+from titanlite.cli import main
+
+sys.exit(main())

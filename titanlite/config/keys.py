@@ -1,0 +1,86 @@
+"""The schema as flat dotted keys, and the conversion of typed or written values to its types."""
+
+import contextlib
+import functools
+import tomllib
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from titanlite.config.schema import Config
+
+BOOLEANS = {"true": True, "false": False}
+
+
+def _walk(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from _walk(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+@functools.cache
+def fields() -> Mapping[str, FieldInfo]:
+    return dict(_walk(Config, ""))
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in table.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in flat.items():
+        *path, name = key.split(".")
+        functools.reduce(lambda table, part: table.setdefault(part, {}), path, root)[name] = value
+    return root
+
+
+def updated(config: Config, changes: Mapping[str, Any]) -> Config:
+    """Return a copy of `config` with some dotted keys changed."""
+    return Config.model_validate(nest(flatten(config.model_dump()) | dict(changes)))
+
+
+def base_type(annotation: Any) -> Any:
+    """Strip `| None` and constraints."""
+    while typing.get_origin(annotation) in (Annotated, typing.Union, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    return annotation
+
+
+def parse_literal(text: str) -> Any:
+    """Read a flag's text as the number, boolean or list that it spells, if it spells one."""
+    if text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
+    for parse in (int, float, lambda text: tomllib.loads(f"v = {text}")["v"]):
+        with contextlib.suppress(ValueError):
+            return parse(text)
+    return text
+
+
+def coerce(value: Any, annotation: Any, from_flag: bool) -> Any:
+    """Convert the spellings that can mean only one thing. The schema rejects the rest."""
+    kind = base_type(annotation)
+    origin = typing.get_origin(kind)
+    if origin is Literal and isinstance(value, str):
+        return {c.lower(): c for c in typing.get_args(kind)}.get(value.lower(), value)
+    if origin is list and isinstance(value, str):
+        if value.startswith("["):
+            return parse_literal(value)
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if from_flag and isinstance(value, str) and kind is not str:
+        value = parse_literal(value)
+    if kind is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

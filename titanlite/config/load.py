@@ -1,0 +1,195 @@
+"""From a TOML file and flags to a checked `Config`, reporting every mistake in one message."""
+
+import codecs
+import json
+import logging
+import os
+import tomllib
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+
+from titanlite.config import keys, rules
+from titanlite.config.flags import normalise, parse_flags
+from titanlite.config.schema import Config
+from titanlite.config.torchtitan import HINTS, LACKING, RENAMED, SWITCHES
+from titanlite.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+DEFAULT_JOB = Path(__file__).with_name("default.toml")
+FLAGS = "command line"
+SHAPE = "model.args."
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: str
+    spelling: str
+
+
+def load_config(
+    path: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()
+) -> Config:
+    """Read a TOML file and apply flags such as `--training.steps=10` to it.
+
+    With no file, the flags apply to the default job.
+    """
+    if isinstance(overrides, str):
+        raise UserError(f"overrides is a list of flags, as in [{overrides!r}].")
+    bare, pairs = parse_flags(overrides, _kind_of)
+    files = ([os.fspath(path)] if path else []) + bare
+    if len(files) > 1:
+        raise UserError(
+            f"unexpected argument {files[1]!r}. Overrides look like --section.key=value."
+        )
+    files += [text for key, text in pairs if key == "job.config_file" and text]
+    file = Path(files[-1]) if files else DEFAULT_JOB
+
+    written = [(normalise(key), value) for key, value in keys.flatten(_read_toml(file)).items()]
+    problems: list[str] = []
+    settings = _settings(written, str(file), problems) | _settings(pairs, FLAGS, problems)
+    problems += _foreign_problems(settings)
+    ours = {key: s for key, s in settings.items() if _is_ours(key) and s.value is not None}
+    try:
+        config = Config.model_validate(keys.nest({key: s.value for key, s in ours.items()}))
+    except pydantic.ValidationError as error:
+        for mistake in error.errors():
+            setting = ours[".".join(map(str, mistake["loc"][: _key_length(mistake["loc"], ours)]))]
+            problems.append(f"{_quote(setting)}: {explain(mistake)}")
+    else:
+        problems += rules.conflicts(config)
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
+
+    unused = [
+        s.spelling for k, s in settings.items() if s.value not in (None, HINTS.get(k, s.value))
+    ]
+    if unused:
+        log.warning("These torchtitan keys have no effect here: %s.", ", ".join(unused))
+    return config
+
+
+def explain(mistake: Any) -> str:
+    """Word one of pydantic's findings as advice."""
+    text = mistake["msg"].replace("Input should", "it should").replace("a valid ", "a ")
+    return text.replace("a integer", "a whole number").removeprefix("Value error, ") + "."
+
+
+def read_text(file: Path) -> str:
+    """Read a small text file as any editor may have saved it."""
+    try:
+        data = file.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{file}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{file} should hold a JSON object.")
+    return value
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{file}: not valid TOML: {error}. Text needs quotes, and true and false are lower case."
+        ) from None
+
+
+def _is_ours(key: str) -> bool:
+    return key in keys.fields() or (key.startswith(SHAPE) and key.count(".") == 2)
+
+
+def _annotation(key: str) -> Any:
+    if key in SWITCHES:
+        return bool
+    key = RENAMED.get(key, key)
+    if key in keys.fields():
+        return keys.fields()[key].annotation
+    if key in HINTS or key in LACKING:
+        default = (HINTS | LACKING)[key]
+        return list[str] if isinstance(default, list) else type(default)
+    return str if key == "job.config_file" else None
+
+
+def _kind_of(key: str) -> type | None:
+    kind = keys.base_type(_annotation(key))
+    return typing.get_origin(kind) or kind
+
+
+def _settings(
+    pairs: Sequence[tuple[str, Any]], origin: str, problems: list[str]
+) -> dict[str, Setting]:
+    """Give each value its key's present name and type."""
+    settings: dict[str, Setting] = {}
+    added_converters = []
+    for spelling, value in pairs:
+        key = RENAMED.get(spelling, spelling)
+        value = keys.coerce(value, _annotation(spelling), from_flag=origin == FLAGS)
+        if key == "activation_checkpoint.selective_ac_option" and value is not None:
+            value = str(value).lower()
+        if key in SWITCHES:
+            if not isinstance(value, bool):
+                problems.append(
+                    f"{_quote(Setting(value, origin, key))}: it should be true or false."
+                )
+                continue
+            key, on, off = SWITCHES[key]
+            value = on if value else off
+            if key == "model.converters":
+                added_converters += value
+                continue
+        if origin != FLAGS and key in settings and settings[key].value != value:
+            problems.append(
+                f"{origin}: {settings[key].spelling} and {spelling} are one setting, with two "
+                "values. Remove one."
+            )
+        settings[key] = Setting(value, origin, spelling)
+    if added_converters:
+        listed = settings.get("model.converters", Setting([], origin, "model.converters"))
+        settings["model.converters"] = listed._replace(value=[*listed.value, *added_converters])
+    settings.pop("job.config_file", None)
+    return settings
+
+
+def _foreign_problems(settings: dict[str, Setting]) -> Iterator[str]:
+    for key, setting in settings.items():
+        if key in LACKING:
+            if setting.value not in (LACKING[key], None):
+                remedy = "Remove it" if LACKING[key] is None else f"Set it to {_show(LACKING[key])}"
+                yield f"{_quote(setting)}: titanlite does not have this feature. {remedy}."
+        elif key not in HINTS and not _is_ours(key):
+            known = [*keys.fields(), *HINTS, *LACKING]
+            moved = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+            hint = f" Did you mean {moved[0]}?" if len(moved) == 1 else did_you_mean(key, known)
+            yield f"{setting.origin}: unknown key {key}.{hint or ' docs/config.md lists the keys.'}"
+
+
+def _key_length(location: Sequence[Any], settings: dict[str, Setting]) -> int:
+    """How much of an error's location is the key. The rest points inside its value."""
+    prefixes = range(len(location), 0, -1)
+    return next(n for n in prefixes if ".".join(map(str, location[:n])) in settings)
+
+
+def _show(value: Any) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _quote(setting: Setting) -> str:
+    return f"{setting.origin}: {setting.spelling} = {_show(setting.value)}"

@@ -1,0 +1,72 @@
+"""What the schema cannot see key by key: combinations that conflict, and keys that do nothing."""
+
+from collections.abc import Iterator
+
+from titanlite.config import keys
+from titanlite.config.schema import Config
+
+
+def conflicts(config: Config) -> Iterator[str]:
+    flat = keys.flatten(config.model_dump())
+    for key in ("training.global_batch_size", "parallelism.data_parallel_shard_degree"):
+        if flat[key] == 0:
+            yield f"{key} = 0: it should be positive, or -1 to have it worked out."
+    for key, value in flat.items():
+        if value == "" and key != "job.description":
+            yield f"{key} is empty. Give it a value, or remove it."
+    option = config.activation_checkpoint.selective_ac_option
+    if option not in ("op", "experts") and not (option.isdecimal() and int(option) > 0):
+        yield (
+            f'activation_checkpoint.selective_ac_option = "{option}": it should be "op", "experts" '
+            "or a positive number."
+        )
+    if config.training.dtype == "bfloat16" and config.training.mixed_precision_param == "float32":
+        yield (
+            'training.dtype = "bfloat16" cannot compute in training.mixed_precision_param = '
+            '"float32". Remove one of them.'
+        )
+    profiling = config.profiling
+    cycle = profiling.profiler_warmup + profiling.profiler_active
+    if profiling.enable_profiling and profiling.profile_freq < cycle:
+        yield (
+            f"profiling.profile_freq = {profiling.profile_freq} is less than profiler_warmup + "
+            f"profiler_active. Make it at least {cycle}."
+        )
+
+
+def idle_keys(config: Config, has_experts: bool, on_gpu: bool, ranks: int) -> list[str]:
+    """Name the keys that were changed from their defaults and do nothing in this job, and why."""
+    profiling = config.profiling
+    reasons = {
+        "the model has no experts": (not has_experts, ["moe.", "debug.moe_force_load_balance"]),
+        "there is no GPU": (
+            not on_gpu,
+            ["training.enable_cpu_offload", "profiling.enable_memory_snapshot"],
+        ),
+        "there is one rank": (ranks == 1, ["comm.", "metrics.save_for_all_ranks"]),
+        "activation_checkpoint.mode is not selective": (
+            config.activation_checkpoint.mode != "selective",
+            ["activation_checkpoint.selective_ac_option"],
+        ),
+        "debug.deterministic is off": (
+            not config.debug.deterministic,
+            ["debug.deterministic_warn_only"],
+        ),
+        "TensorBoard is off": (not config.metrics.enable_tensorboard, ["metrics.save_"]),
+        "the profiler is off": (
+            not profiling.enable_profiling,
+            ["profiling.save_traces_folder", "profiling.profiler_"]
+            + ["profiling.profile_freq"] * (not profiling.enable_memory_snapshot),
+        ),
+        "memory snapshots are off": (
+            not profiling.enable_memory_snapshot,
+            ["profiling.save_memory_snapshot_folder"],
+        ),
+    }
+    defaults = keys.flatten(Config().model_dump())
+    changed = [k for k, v in keys.flatten(config.model_dump()).items() if v != defaults.get(k)]
+    notes = []
+    for reason, (applies, prefixes) in reasons.items():
+        if applies and (idle := [key for key in changed if key.startswith(tuple(prefixes))]):
+            notes.append(f"{', '.join(idle)} ({reason})")
+    return notes

@@ -1,0 +1,202 @@
+"""Every config key, with its type, default and help. docs/config.md is generated from this file.
+
+Keys and defaults are torchtitan's wherever it has them.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+PositiveOrAuto = Annotated[int, Field(ge=-1)]
+Precision = Literal["bfloat16", "float32"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Job(Section):
+    dump_folder: str = "./outputs"
+    """The run folder: config, metrics and checkpoints."""
+    description: str = "default job"
+    """Shown at start-up and kept in the run's records."""
+    print_config: bool = False
+    """Print the resolved config at start-up."""
+    save_config_file: str | None = None
+    """Also write the resolved config as JSON to this file in the run folder."""
+
+
+class Model(Section):
+    name: str = "llama3"
+    """The model family."""
+    flavor: str = "debugmodel"
+    """A preset's name, or the path of a Hugging Face folder or config.json."""
+    args: dict[str, Any] = {}
+    """Overrides of the flavor's shape, such as n_layers. See docs/models.md."""
+    hf_assets_path: str = "./tests/assets/tokenizer"
+    """The tokenizer: a folder, a tokenizer.json, a tiktoken model file, or "bytes"."""
+    print_after_conversion: bool = False
+    """Print the model's modules at start-up."""
+
+
+class Moe(Section):
+    bias_update_rate: NonNegativeFloat | None = None
+    """How far the balancing bias moves each step. 0 is off; unset takes the flavor's."""
+    aux_loss_coeff: NonNegativeFloat | None = None
+    """Weight of the per-sequence balancing loss. 0 is off; unset takes the flavor's."""
+    z_loss_coeff: NonNegativeFloat = 0.0
+    """Weight of the router's z-loss. 0 is off."""
+
+
+class Optimizer(Section):
+    name: Literal["AdamW", "Adam"] = "AdamW"
+    """Adam adds the weight decay to the gradient; AdamW applies it to the weights."""
+    lr: NonNegativeFloat = 8e-4
+    """The peak learning rate."""
+    beta1: Beta = 0.9
+    """Decay of the gradient's running mean."""
+    beta2: Beta = 0.95
+    """Decay of the squared gradient's running mean."""
+    eps: PositiveFloat = 1e-8
+    """Added to the update's denominator."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Applied to every parameter, as in torchtitan."""
+    implementation: Literal["fused", "foreach", "for-loop"] = "fused"
+    """Which of PyTorch's kernels runs the update."""
+
+
+class LrScheduler(Section):
+    warmup_steps: NonNegativeInt = 200
+    """Steps of linear warm-up."""
+    total_steps: PositiveInt | None = None
+    """The schedule's length. Unset means training.steps."""
+    decay_ratio: Fraction | None = None
+    """The share of the schedule that decays. Unset decays from the end of the warm-up."""
+    decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
+    """The shape of the decay."""
+    min_lr_factor: Fraction = 0.0
+    """The rate that the decay ends at, as a share of the peak."""
+
+
+class Training(Section):
+    dataset: str = "c4_test"
+    """A named corpus. "python_stdlib" is built in."""
+    dataset_path: str | None = None
+    """A text file or a folder of them, read in place of the named corpus."""
+    local_batch_size: PositiveInt = 8
+    """Rows in one forward pass on one rank."""
+    global_batch_size: PositiveOrAuto = -1
+    """Rows in one step, reached by accumulation. -1 is one local batch per data-parallel rank."""
+    seq_len: PositiveInt = 2048
+    """Tokens in a row."""
+    steps: PositiveInt = 10000
+    """The step to train up to."""
+    max_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this global norm."""
+    dtype: Precision = "float32"
+    """The dtype of weights, gradients and optimizer state."""
+    mixed_precision_param: Precision | None = None
+    """The dtype of matmuls and activations. Unset is bfloat16 on a GPU and float32 on a CPU."""
+    enable_cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    workspace_mib: PositiveFloat | None = None
+    """The size of one block of work in the experts and the loss. Unset is 1024 on a GPU and 32 on
+    a CPU. It changes at most the order of additions."""
+    gc_freq: PositiveInt = 50
+    """Python's garbage collector runs every this many steps, on all ranks at once."""
+
+
+class Parallelism(Section):
+    data_parallel_replicate_degree: PositiveInt = 1
+    """How many copies of the sharded model there are (HSDP)."""
+    data_parallel_shard_degree: PositiveOrAuto = -1
+    """How many ranks FSDP shards each copy over. -1 takes the ranks that are left."""
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """With "never", gathered weights stay until backward: fewer all-gathers, more memory."""
+
+
+class ActivationCheckpoint(Section):
+    mode: Literal["none", "full", "selective"] = "selective"
+    """What backward recomputes: nothing, every block, or what selective_ac_option says."""
+    selective_ac_option: str = "2"
+    """A number n recomputes every n-th block. "op" recomputes all but the costly operators.
+    "experts" recomputes only the routed experts, or a dense block's feed-forward."""
+
+
+class Metrics(Section):
+    log_freq: PositiveInt = 10
+    """Steps between console lines and TensorBoard points. metrics.jsonl has every step."""
+    enable_tensorboard: bool = False
+    """Write TensorBoard events."""
+    save_tb_folder: str = "tb"
+    """Where the events go, in the run folder."""
+    save_for_all_ranks: bool = False
+    """Every rank writes TensorBoard events of its own speed and memory."""
+    enable_wandb: bool = False
+    """Send the TensorBoard values to Weights & Biases. Needs the wandb extra."""
+    disable_color_printing: bool = False
+    """No colour on a terminal. A log never has any."""
+
+
+class Profiling(Section):
+    enable_profiling: bool = False
+    """Write PyTorch profiler traces."""
+    save_traces_folder: str = "profile_traces"
+    """Where the traces go, in the run folder."""
+    profile_freq: PositiveInt = 10
+    """Steps between traces, and between memory snapshots."""
+    profiler_warmup: NonNegativeInt = 3
+    """Steps that the profiler warms up before each trace."""
+    profiler_active: PositiveInt = 1
+    """Steps in each trace."""
+    enable_memory_snapshot: bool = False
+    """Write CUDA allocator snapshots, also on running out of memory."""
+    save_memory_snapshot_folder: str = "memory_snapshot"
+    """Where the snapshots go, in the run folder."""
+
+
+class Comm(Section):
+    init_timeout_seconds: PositiveInt = 300
+    """How long ranks wait for each other until the first step is done."""
+    train_timeout_seconds: PositiveInt = 100
+    """How long ranks wait for each other in later steps."""
+
+
+class Debug(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights and the order of the rows."""
+    deterministic: bool = False
+    """Use only deterministic kernels, and record a fingerprint of each gradient."""
+    deterministic_warn_only: bool = False
+    """Warn, not stop, at an operator that has no deterministic kernel."""
+    moe_force_load_balance: bool = False
+    """Deal tokens to experts in turn, ignoring the router. For measuring speed only."""
+
+
+class Config(Section):
+    """A whole job. Build one with `titanlite.load_config`."""
+
+    job: Job = Job()
+    model: Model = Model()
+    moe: Moe = Moe()
+    optimizer: Optimizer = Optimizer()
+    lr_scheduler: LrScheduler = LrScheduler()
+    training: Training = Training()
+    parallelism: Parallelism = Parallelism()
+    activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    metrics: Metrics = Metrics()
+    profiling: Profiling = Profiling()
+    comm: Comm = Comm()
+    debug: Debug = Debug()

@@ -1,0 +1,83 @@
+"""Rows become microbatches, read and pinned ahead of time, off the training thread."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchdata import nodes
+
+STEPS_AHEAD = 2
+
+
+class Microbatch(NamedTuple):
+    tokens: Tensor
+    labels: Tensor
+    positions: Tensor | None = None
+    documents: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Microbatch":
+        moved = [None if t is None else t.to(device, non_blocking=True) for t in self]
+        return Microbatch(*moved)  # type: ignore[arg-type]
+
+
+class Batch(NamedTuple):
+    """One rank's part of a step."""
+
+    microbatches: list[Microbatch]
+    rows: int
+    """In the whole step, on all ranks."""
+    tokens: int
+    """The labels that count in the whole step, on all ranks."""
+
+
+def to_microbatch(rows: np.ndarray, eos: int | None) -> Microbatch:
+    """Split rows of seq_len + 1 tokens. With `eos`, a document starts after each one of those."""
+    tokens, labels = (
+        torch.from_numpy(part.astype(np.int64)) for part in (rows[:, :-1], rows[:, 1:])
+    )
+    if eos is None:
+        return Microbatch(tokens, labels)
+    is_start = np.ones(tokens.shape, dtype=bool)
+    is_start[:, 1:] = rows[:, :-2] == eos
+    offsets = np.append(np.flatnonzero(is_start), is_start.size)
+    positions = np.arange(is_start.size) - np.repeat(offsets[:-1], np.diff(offsets))
+    documents = torch.from_numpy(offsets.astype(np.int32))
+    return Microbatch(tokens, labels, torch.from_numpy(positions).view_as(tokens), documents)
+
+
+@contextlib.contextmanager
+def prefetched(
+    read: Callable[[int], Batch], steps: Iterable[int], pin: bool
+) -> Iterator[Iterator[Batch]]:
+    """Yield `read(step)` for each step, computed on another thread."""
+    closing = threading.Event()
+
+    def guarded(step: int) -> tuple[Batch | None, Exception | None]:
+        # torchdata would wrap the error's message in a traceback.
+        try:
+            return read(step), None
+        except Exception as error:
+            return None, error
+
+    wanted = itertools.takewhile(lambda _: not closing.is_set(), steps)
+    node = nodes.Prefetcher(nodes.IterableWrapper(map(guarded, wanted)), STEPS_AHEAD)
+    results = iter(nodes.Loader(nodes.PinMemory(node) if pin else node))
+
+    def batches() -> Iterator[Batch]:
+        for batch, error in results:
+            if error is not None:
+                raise error
+            yield batch
+
+    try:
+        yield batches()
+    finally:
+        # Let the threads finish: one that is inside PyTorch when Python exits aborts the process.
+        closing.set()
+        for _ in results:
+            pass

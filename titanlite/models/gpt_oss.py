@@ -1,0 +1,107 @@
+"""GPT-OSS: attention sinks, alternating sliding windows, clamped SwiGLU, and biases everywhere."""
+
+from typing import Any
+
+from titanlite.models import hf
+from titanlite.models.family import Family, Json
+from titanlite.nn.shape import Shape
+
+_20B = {
+    "vocab_size": 201088,
+    "dim": 2880,
+    "n_layers": 24,
+    "n_heads": 64,
+    "n_kv_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "rope_theta": 150000.0,
+    "rope_scaling": "yarn",
+    "rope_factor": 32.0,
+    "yarn_truncate": False,
+    "num_experts": 32,
+    "top_k": 4,
+    "moe_inter_dim": 2880,
+    "swiglu_limit": 7.0,
+}
+ALWAYS = {"sinks": True, "moe_bias": True, "route_norm": True}
+
+
+def _gpt_oss(**changes: Any) -> Shape:
+    return Shape.model_validate(_20B | ALWAYS | changes)
+
+
+FLAVORS = {
+    "tiny": _gpt_oss(
+        vocab_size=272, dim=128, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=32,
+        sliding_window=32, num_experts=8, top_k=2, moe_inter_dim=128,
+    ),
+    "debugmodel": _gpt_oss(dim=256, n_layers=4, num_experts=8),
+    "20b": _gpt_oss(),
+    "120b": _gpt_oss(n_layers=36, num_experts=128),
+}  # fmt: skip
+
+KEYS = {
+    "n_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "num_experts": "num_local_experts",
+    "top_k": "num_experts_per_tok",
+    "moe_inter_dim": "intermediate_size",
+}
+# What transformers' class assumes where a config.json is silent.
+DEFAULTS = {"attention_bias": True, "rms_norm_eps": 1e-5, "rope_theta": 150000.0}
+DEFAULT_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
+
+def _layer_types(layers: int, window: int) -> list[str]:
+    return [
+        "sliding_attention" if window and i % 2 == 0 else "full_attention" for i in range(layers)
+    ]
+
+
+def from_hf(config: Json) -> Json:
+    config = DEFAULTS | config
+    config["rope_parameters"] = config.get("rope_parameters") or DEFAULT_ROPE
+    layers, window = config["num_hidden_layers"], config.get("sliding_window", 128) or 0
+    if config.get("layer_types") == _layer_types(layers, 0):
+        window = 0
+    hf.require(config, "layer_types", _layer_types(layers, window))
+    hf.require(config, "swiglu_alpha", 1.702)
+    extra = {"sliding_window": window, "swiglu_limit": config.get("swiglu_limit", 7.0)}
+    return hf.read(config, KEYS) | ALWAYS | extra
+
+
+def to_hf(shape: Shape) -> Json:
+    return hf.write(shape, KEYS, "GptOssForCausalLM", "gpt_oss") | {
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.qk_width,
+        "sliding_window": shape.sliding_window or 128,
+        "layer_types": _layer_types(shape.n_layers, shape.sliding_window),
+        "swiglu_limit": shape.swiglu_limit or 7.0,
+    }
+
+
+FAMILY = Family(
+    name="gpt_oss",
+    flavors=FLAVORS,
+    args=hf.COMMON_ARGS | {*KEYS, "sliding_window", "swiglu_limit"},
+    model_types=("gpt_oss",),
+    from_hf=from_hf,
+    to_hf=to_hf,
+    rules=[
+        *hf.COMMON_RULES,
+        hf.in_layer("attention.sinks", "self_attn.sinks"),
+        hf.in_layer("moe.router.gate", "mlp.router"),
+        hf.in_layer(
+            "moe.experts.w13", "mlp.experts.gate_up_proj", transposed=True, interleaved=True
+        ),
+        hf.in_layer("moe.experts.b13", "mlp.experts.gate_up_proj_bias", interleaved=True),
+        hf.in_layer("moe.experts.w2", "mlp.experts.down_proj", transposed=True),
+        hf.in_layer("moe.experts.b2", "mlp.experts.down_proj_bias"),
+    ],
+)

@@ -1,0 +1,126 @@
+"""The parts of Hugging Face's configs and names that the families have in common."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from titanlite.errors import UserError
+from titanlite.models.family import Json, Rule
+from titanlite.nn.shape import Shape
+
+ROPE_ARGS = {
+    "none": set(),
+    "llama3": {"rope_factor", "original_seq_len", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"rope_factor", "original_seq_len", "beta_fast", "beta_slow", "yarn_truncate"},
+}
+COMMON_ARGS = frozenset(
+    {"vocab_size", "dim", "n_layers", "n_heads", "norm_eps", "tie_embeddings", "attention_bias"}
+    | {"mask_documents", "rope_theta", "rope_scaling", *ROPE_ARGS["llama3"], *ROPE_ARGS["yarn"]}
+)
+
+_REQUIRED = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+}
+_ROPE_KEYS = {
+    "rope_factor": "factor",
+    "original_seq_len": "original_max_position_embeddings",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "beta_fast": "beta_fast",
+    "beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+}
+
+
+def in_layer(ours: str, theirs: str | tuple[str, ...], **layout: bool) -> Rule:
+    names = (theirs,) if isinstance(theirs, str) else theirs
+    return Rule(f"layers.*.{ours}", tuple(f"model.layers.*.{name}" for name in names), **layout)
+
+
+def feed_forward_rules(ours: str, theirs: str) -> list[Rule]:
+    pairs = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    return [in_layer(f"{ours}.{a}", f"{theirs}.{b}") for a, b in pairs.items()]
+
+
+COMMON_RULES = [
+    Rule("tok_embeddings", "model.embed_tokens"),
+    Rule("norm", "model.norm"),
+    Rule("output", "lm_head"),
+    in_layer("attention_norm", "input_layernorm"),
+    in_layer("ffn_norm", "post_attention_layernorm"),
+    *(in_layer(f"attention.w{name}", f"self_attn.{name}_proj") for name in "qkvo"),
+    *feed_forward_rules("feed_forward", "mlp"),
+]
+SEPARATE_EXPERT_RULES = [
+    in_layer("moe.router.gate", "mlp.gate"),
+    in_layer("moe.experts.w13", ("mlp.experts.#.gate_proj.weight", "mlp.experts.#.up_proj.weight")),
+    in_layer("moe.experts.w2", "mlp.experts.#.down_proj.weight"),
+]
+
+
+def require(config: Json, key: str, *supported: Any) -> None:
+    """Refuse a config whose `key` asks for something that the decoder does not compute."""
+    if config.get(key) is not None and config[key] not in supported:
+        raise UserError(f"{key} = {config[key]!r} is not supported. It should be {supported[0]!r}.")
+
+
+def read(config: Json, keys: Mapping[str, str]) -> Json:
+    """Read the common fields, the rotary ones and `keys`, which maps our names to theirs."""
+    require(config, "hidden_act", "silu")
+    require(config, "mlp_bias", False)
+    require(config, "attention_dropout", 0)
+    fields = {ours: config[theirs] for ours, theirs in (_REQUIRED | dict(keys)).items()}
+    fields["norm_eps"] = config.get("rms_norm_eps", 1e-6)
+    fields["tie_embeddings"] = config.get("tie_word_embeddings", False)
+    fields["attention_bias"] = config.get("attention_bias", False)
+    return fields | _read_rope(config)
+
+
+def write(shape: Shape, keys: Mapping[str, str], architecture: str, model_type: str) -> Json:
+    stretched = shape.rope_scaling != "none"
+    rope: Json = {_ROPE_KEYS[f]: getattr(shape, f) for f in sorted(ROPE_ARGS[shape.rope_scaling])}
+    if shape.rope_scaling == "yarn" and shape.mscale:
+        rope |= {"mscale": shape.mscale, "mscale_all_dim": shape.mscale}
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        **{theirs: getattr(shape, ours) for ours, theirs in (_REQUIRED | dict(keys)).items()},
+        "hidden_act": "silu",
+        "rms_norm_eps": shape.norm_eps,
+        "tie_word_embeddings": shape.tie_embeddings,
+        "attention_bias": shape.attention_bias,
+        "max_position_embeddings": int(shape.original_seq_len * shape.rope_factor)
+        if stretched
+        else 131072,
+        # The spelling from before transformers 5, which every version and server reads.
+        "rope_theta": shape.rope_theta,
+        "rope_scaling": {"rope_type": shape.rope_scaling, **rope}
+        if stretched
+        else {"rope_type": "default"},
+    }
+
+
+def _read_rope(config: Json) -> Json:
+    rope: Json = {"rope_theta": config.get("rope_theta", 10000.0)}
+    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope["rope_type"] = kind = str(rope.get("rope_type") or rope.get("type") or "default")
+    require(rope, "rope_type", "default", "llama3", "yarn")
+    require(config | rope, "partial_rotary_factor", 1)
+    require(rope, "attention_factor", None)
+    fields = {"rope_theta": rope["rope_theta"], "rope_scaling": kind.replace("default", "none")}
+    if kind == "default":
+        return fields
+    rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+    fields |= {
+        f: rope[_ROPE_KEYS[f]] for f in ROPE_ARGS[kind] if rope.get(_ROPE_KEYS[f]) is not None
+    }
+    fields["rope_factor"] = rope["factor"]
+    if kind == "yarn" and rope.get("mscale_all_dim"):
+        if "kv_lora_rank" not in config or rope.get("mscale") != rope["mscale_all_dim"]:
+            raise UserError(
+                "mscale_all_dim is supported only in latent attention, equal to mscale."
+            )
+        fields["mscale"] = rope["mscale_all_dim"]
+    return fields

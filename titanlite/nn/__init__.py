@@ -1,0 +1,1 @@
+"""The one decoder and its parts, written as single-device maths."""

@@ -1,0 +1,85 @@
+"""Grouped-query attention and DeepSeek's latent attention. They differ in how q, k and v arise."""
+
+import torch
+from torch import Tensor, nn
+
+from titanlite.nn.context import Context, Rotation
+from titanlite.nn.init import BASE_STD, Init, depth_std
+from titanlite.nn.layers import Linear, RmsNorm, parameter
+from titanlite.nn.rope import softmax_scale
+from titanlite.nn.shape import Shape
+from titanlite.ops.attention import attention
+from titanlite.ops.flash import Mask
+from titanlite.ops.rope import rotate
+
+LATENT_NORM_EPS = 1e-6  # transformers fixes it, whatever the model's other norms use.
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape, layer: int) -> None:
+        super().__init__()
+        self.shape = shape
+        self.window = shape.window(layer)
+        self.scale = softmax_scale(shape)
+        self.wo = Linear(
+            shape.n_heads * shape.v_width, shape.dim, depth_std(layer), shape.attention_bias
+        )
+        self.sinks = parameter(shape.n_heads) if shape.sinks else None
+        self.inits = {"sinks": Init(depth_std(layer))}
+
+    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Return q, k and v, each [batch, seq, heads, width]."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
+        q, k, v = self.project(x, rotation)
+        mask = Mask(self.window, context.documents)
+        out = attention(q, k, v, self.sinks, mask, self.scale, context.kernels)
+        return self.wo(out.flatten(2))
+
+
+class GroupedQueryAttention(Attention):
+    def __init__(self, shape: Shape, layer: int) -> None:
+        super().__init__(shape, layer)
+        # torchtitan scales all of GPT-OSS's attention by depth, and only wo in the other families.
+        std = depth_std(layer) if shape.sinks else BASE_STD
+        self.wq = Linear(shape.dim, shape.n_heads * shape.qk_width, std, shape.attention_bias)
+        self.wk = Linear(shape.dim, shape.kv_heads * shape.qk_width, std, shape.attention_bias)
+        self.wv = Linear(shape.dim, shape.kv_heads * shape.qk_width, std, shape.attention_bias)
+        self.q_norm = RmsNorm(shape.qk_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = RmsNorm(shape.qk_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
+
+    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (
+            w(x).unflatten(-1, (-1, self.shape.qk_width)) for w in (self.wq, self.wk, self.wv)
+        )
+        return rotate(self.q_norm(q), *rotation), rotate(self.k_norm(k), *rotation), v
+
+
+class LatentAttention(Attention):
+    def __init__(self, shape: Shape, layer: int) -> None:
+        super().__init__(shape, layer)
+        queries = shape.n_heads * shape.qk_width
+        if shape.q_lora_rank:
+            self.wq_a = Linear(shape.dim, shape.q_lora_rank, BASE_STD, shape.attention_bias)
+            self.q_norm = RmsNorm(shape.q_lora_rank, LATENT_NORM_EPS)
+            self.wq_b = Linear(shape.q_lora_rank, queries, BASE_STD)
+        else:
+            self.wq = Linear(shape.dim, queries, BASE_STD)
+        rank, nope = shape.kv_lora_rank, shape.qk_nope_head_dim
+        self.wkv_a = Linear(shape.dim, rank + shape.rope_width, BASE_STD, shape.attention_bias)
+        self.kv_norm = RmsNorm(rank, LATENT_NORM_EPS)
+        self.wkv_b = Linear(rank, shape.n_heads * (nope + shape.v_width), BASE_STD)
+
+    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        shape = self.shape
+        nope, rope = shape.qk_nope_head_dim, shape.rope_width
+        q = self.wq_b(self.q_norm(self.wq_a(x))) if shape.q_lora_rank else self.wq(x)
+        q_nope, q_rope = q.unflatten(-1, (-1, nope + rope)).split([nope, rope], -1)
+        latent, k_rope = self.wkv_a(x).split([shape.kv_lora_rank, rope], -1)
+        kv = self.wkv_b(self.kv_norm(latent)).unflatten(-1, (-1, nope + shape.v_width))
+        k_nope, v = kv.split([nope, shape.v_width], -1)
+        q_rope = rotate(q_rope, *rotation, interleaved=True)
+        k_rope = rotate(k_rope[:, :, None], *rotation, interleaved=True).expand_as(q_rope)
+        # As a view, v would keep all of kv alive until backward.
+        return torch.cat([q_nope, q_rope], -1), torch.cat([k_nope, k_rope], -1), v.contiguous()

@@ -1,0 +1,19 @@
+"""The dense SwiGLU feed-forward, which also serves as the shared experts."""
+
+from torch import Tensor
+
+from titanlite.nn.init import BASE_STD, depth_std
+from titanlite.nn.layers import Linear
+from titanlite.nn.unit import Unit
+from titanlite.ops.swiglu import swiglu
+
+
+class FeedForward(Unit):
+    def __init__(self, dim: int, hidden: int, layer: int) -> None:
+        super().__init__()
+        self.w1 = Linear(dim, hidden, BASE_STD)
+        self.w3 = Linear(dim, hidden, depth_std(layer))
+        self.w2 = Linear(hidden, dim, depth_std(layer))
+
+    def compute(self, x: Tensor) -> Tensor:
+        return self.w2(swiglu(self.w1(x), self.w3(x)))

@@ -1,0 +1,182 @@
+"""Everything that decides what a model computes. A family is a set of these."""
+
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from titanlite.config.schema import Section
+
+
+class Shape(Section):
+    vocab_size: PositiveInt
+    """Rows of the embedding. At least the tokenizer's size."""
+    dim: PositiveInt
+    """Width of the residual stream."""
+    n_layers: PositiveInt
+    """Number of blocks."""
+    hidden_dim: NonNegativeInt = 0
+    """Width of a dense feed-forward."""
+    norm_eps: PositiveFloat = 1e-5
+    """Epsilon of the RMS norms."""
+    tie_embeddings: bool = False
+    """The output layer uses the embedding's weight."""
+
+    n_heads: PositiveInt
+    """Query heads."""
+    n_kv_heads: PositiveInt | None = None
+    """Key-value heads. Unset is n_heads."""
+    head_dim: PositiveInt | None = None
+    """Width of a head. Unset is dim / n_heads."""
+    attention_bias: bool = False
+    """The attention projections have biases."""
+    qk_norm: bool = False
+    """Each head's query and key are normalised."""
+    sinks: bool = False
+    """Each head has a learned logit that takes attention and adds nothing."""
+    sliding_window: NonNegativeInt = 0
+    """Tokens that even-numbered layers see, from layer 0. 0 is no window."""
+    mask_documents: bool = False
+    """Packed documents do not see each other, and each starts at position 0."""
+
+    kv_lora_rank: NonNegativeInt = 0
+    """Width of latent attention's key-value bottleneck."""
+    q_lora_rank: NonNegativeInt = 0
+    """Width of its query bottleneck. 0 is none."""
+    qk_nope_head_dim: PositiveInt = 128
+    """The part of a latent head's query and key that is not rotated."""
+    qk_rope_head_dim: PositiveInt = 64
+    """The part that is."""
+    v_head_dim: PositiveInt = 128
+    """Width of a latent head's value."""
+
+    rope_theta: PositiveFloat = 10000.0
+    """Base of the rotary frequencies."""
+    rope_scaling: Literal["none", "llama3", "yarn"] = "none"
+    """How frequencies are stretched for long contexts, at every sequence length."""
+    rope_factor: PositiveFloat = 1.0
+    """How far they are stretched."""
+    original_seq_len: PositiveInt = 4096
+    """The context that they are stretched from."""
+    low_freq_factor: PositiveFloat = 1.0
+    """llama3: frequencies with fewer turns than this in that context are fully stretched."""
+    high_freq_factor: PositiveFloat = 4.0
+    """llama3: those with more turns than this are kept."""
+    beta_slow: PositiveFloat = 1.0
+    """yarn: as low_freq_factor."""
+    beta_fast: PositiveFloat = 32.0
+    """yarn: as high_freq_factor."""
+    yarn_truncate: bool = True
+    """yarn: the blend between the two starts and ends at whole frequencies."""
+    mscale: NonNegativeFloat = 0.0
+    """yarn: DeepSeek's temperature, applied to whole logits. 0 is the usual YaRN temperature."""
+
+    num_experts: NonNegativeInt = 0
+    """Routed experts in a layer. 0 is a dense model."""
+    top_k: PositiveInt = 1
+    """Experts that each token uses."""
+    moe_inter_dim: NonNegativeInt = 0
+    """Width of one expert."""
+    num_shared_experts: NonNegativeInt = 0
+    """Experts that every token uses."""
+    n_dense_layers: NonNegativeInt = 0
+    """Leading layers that have a dense feed-forward instead of experts."""
+    score_func: Literal["softmax", "sigmoid"] = "softmax"
+    """What turns the router's logits into scores."""
+    route_norm: bool = False
+    """The chosen experts' weights are scaled to sum to 1."""
+    route_scale: PositiveFloat = 1.0
+    """They are then multiplied by this."""
+    num_expert_groups: PositiveInt = 1
+    """Groups that the experts form. A group scores its best expert under softmax, and its best two
+    under sigmoid."""
+    num_limited_groups: PositiveInt = 1
+    """Groups that a token may choose from."""
+    moe_bias: bool = False
+    """The router and the experts have biases."""
+    swiglu_limit: NonNegativeFloat = 0.0
+    """The clamp of GPT-OSS's SwiGLU in the routed experts. 0 is plain SwiGLU."""
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def qk_width(self) -> int:
+        if self.kv_lora_rank:
+            return self.qk_nope_head_dim + self.qk_rope_head_dim
+        return self.head_dim or self.dim // self.n_heads
+
+    @property
+    def v_width(self) -> int:
+        return self.v_head_dim if self.kv_lora_rank else self.qk_width
+
+    @property
+    def rope_width(self) -> int:
+        return self.qk_rope_head_dim if self.kv_lora_rank else self.qk_width
+
+    @property
+    def group_top(self) -> int:
+        return 2 if self.score_func == "sigmoid" else 1
+
+    @property
+    def moe_layers(self) -> range:
+        return range(self.n_dense_layers, self.n_layers) if self.num_experts else range(0)
+
+    def window(self, layer: int) -> int:
+        return self.sliding_window if layer % 2 == 0 else 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules = [
+            (
+                self.head_dim or self.kv_lora_rank or self.dim % self.n_heads == 0,
+                "n_heads = {n_heads} does not divide dim = {dim}. Change one, or set head_dim",
+            ),
+            (
+                self.n_heads % self.kv_heads == 0,
+                "n_kv_heads = {n_kv_heads} should divide n_heads = {n_heads}",
+            ),
+            (
+                self.rope_width % 2 == 0,
+                f"a head's rotated width, {self.rope_width}, should be even",
+            ),
+            (
+                self.hidden_dim or len(self.moe_layers) == self.n_layers,
+                "dense layers need a positive hidden_dim",
+            ),
+            (
+                self.low_freq_factor < self.high_freq_factor and self.beta_slow < self.beta_fast,
+                "low_freq_factor and beta_slow should be below high_freq_factor and beta_fast",
+            ),
+        ]
+        if self.moe_layers:
+            group = self.num_experts // self.num_expert_groups
+            limited = self.num_limited_groups < self.num_expert_groups
+            rules += [
+                (
+                    self.top_k <= self.num_experts,
+                    "top_k = {top_k} should be at most num_experts = {num_experts}",
+                ),
+                (
+                    self.num_experts % self.num_expert_groups == 0,
+                    "num_expert_groups = {num_expert_groups} should divide num_experts = {num_experts}",
+                ),
+                (
+                    self.num_limited_groups <= self.num_expert_groups,
+                    "num_limited_groups should be at most num_expert_groups = {num_expert_groups}",
+                ),
+                (
+                    self.top_k <= group * self.num_limited_groups
+                    and (group >= self.group_top or not limited),
+                    f"groups of {group} are too small for top_k = {{top_k}}. Lower num_expert_groups",
+                ),
+                (
+                    self.moe_inter_dim and self.moe_inter_dim % 8 == 0 and self.dim % 8 == 0,
+                    "grouped matmuls need dim = {dim} and moe_inter_dim = {moe_inter_dim} to be "
+                    "positive multiples of 8",
+                ),
+            ]
+        for holds, message in rules:
+            if not holds:
+                raise ValueError(message.format(**self.model_dump()))
+        return self

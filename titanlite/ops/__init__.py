@@ -1,0 +1,1 @@
+"""Tensor maths with its backward. The only package that tells a CPU from a GPU."""

@@ -1,0 +1,134 @@
+"""Causal attention with grouped queries, sinks, sliding windows and document masks.
+
+A sink is one more logit in each head's softmax. Flash kernels drop the gradient of their
+log-sum-exp, so rescaling their output under autograd gives wrong query and key gradients. Here
+the sink is folded into the output and the log-sum-exp, and the unmodified backward kernel,
+given those, is exact.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from titanlite.ops import flash
+from titanlite.ops.flash import Mask
+from titanlite.ops.kernels import Kernels
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    mask: Mask,
+    scale: float,
+    kernels: Kernels,
+) -> Tensor:
+    """Attend within each row. All tensors are [batch, seq, heads, width]; sinks are [heads]."""
+    window = mask.window if mask.window < q.shape[1] else 0
+    plain = sinks is None and not window and mask.documents is None
+    if plain and q.shape[-1] == v.shape[-1] and kernels.attention != "matmul":
+        # PyTorch then picks the card's best kernel, which may be cuDNN's.
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2)
+    return attention_forward(q, k, v, sinks, mask.documents, window, scale, kernels.attention)[0]
+
+
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, allowed: Tensor, scale: float
+) -> Tensor:
+    """The same by plain autograd. `allowed` is [batch or 1, 1, queries, keys]."""
+    grouped = q.unflatten(2, (k.shape[2], -1))
+    logits = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k).flatten(1, 2).float() * scale
+    logits = logits.masked_fill(~allowed, -torch.inf)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.float()[:, None, None].expand(*logits.shape[:3], 1)], -1)
+    probs = logits.softmax(-1)[..., : k.shape[1]].to(v.dtype).unflatten(1, (k.shape[2], -1))
+    return torch.einsum("bhgqk,bkhd->bqhgd", probs, v).flatten(2, 3)
+
+
+def _widen(*tensors: Tensor) -> list[Tensor]:
+    """The kernels want one width, a multiple of 8. Zero columns change nothing."""
+    width = -(-max(t.shape[-1] for t in tensors) // 8) * 8
+    return [
+        t.contiguous() if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1]))
+        for t in tensors
+    ]
+
+
+@torch.library.custom_op("titanlite::attention_forward", mutates_args=())
+def attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    documents: Tensor | None,
+    window: int,
+    scale: float,
+    kernel: str,
+) -> tuple[Tensor, Tensor]:
+    wide_q, wide_k, wide_v = _widen(q, k, v)
+    out, lse = flash.forward(kernel, wide_q, wide_k, wide_v, Mask(window, documents), scale)
+    out = out[..., : v.shape[-1]].contiguous()
+    if sinks is not None:
+        with_sink = torch.logaddexp(lse, sinks.float()[:, None])
+        out *= (lse - with_sink).exp().mT[..., None]
+        lse = with_sink
+    return out, lse.contiguous()
+
+
+@torch.library.custom_op("titanlite::attention_backward", mutates_args=())
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    documents: Tensor | None,
+    window: int,
+    scale: float,
+    kernel: str,
+) -> list[Tensor]:
+    grad, wide_q, wide_k, wide_v, out = _widen(grad, q, k, v, out)
+    grads = flash.backward(
+        kernel, grad, wide_q, wide_k, wide_v, out, lse, Mask(window, documents), scale
+    )
+    return [g[..., : t.shape[-1]].contiguous() for g, t in zip(grads, (q, k, v), strict=True)]
+
+
+@attention_forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, seq, heads, _width = q.shape
+    return q.new_empty(batch, seq, heads, v.shape[-1]), q.new_empty(
+        batch, heads, seq, dtype=torch.float32
+    )
+
+
+@attention_backward.register_fake
+def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t in (q, k, v)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, sinks, documents, *ctx.options = inputs
+    ctx.save_for_backward(q, k, v, *output, documents, sinks)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    q, k, v, out, lse, documents, sinks = ctx.saved_tensors
+    grads = attention_backward(grad, q, k, v, out, lse, documents, *ctx.options)
+    grad_sinks = None
+    if sinks is not None and ctx.needs_input_grad[3]:
+        share = (sinks.float()[:, None] - lse).exp()
+        overlap = (grad * out).sum(-1, dtype=torch.float32).mT
+        grad_sinks = -(share * overlap).sum((0, 2)).to(sinks.dtype)
+    return *grads, grad_sinks, None, None, None, None
+
+
+attention_forward.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,80 @@
+"""Token-expert pairs sorted by expert, and the grouped matmuls over them. All shapes are static."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Sorted(NamedTuple):
+    """Where each token-expert pair sits among the sorted rows.
+
+    Rows past `ends[-1]` are padding. They may hold anything, NaN included, and are never read.
+    """
+
+    pairs: Tensor
+    """[rows]: the index of each row in the flattened [tokens, top_k]."""
+    slots: Tensor
+    """[tokens, top_k]: the row of each pair. Absent pairs point at the last row."""
+    ends: Tensor
+    """[experts], int32: where each expert's rows end."""
+
+    def ends_within(self, rows: slice) -> Tensor:
+        if rows.stop - rows.start == len(self.pairs):
+            return self.ends
+        return (self.ends - rows.start).clamp_(0, rows.stop - rows.start)
+
+
+def row_count(ids: Tensor, capacity: int | None) -> int:
+    return ids.numel() if capacity is None else min(capacity, ids.numel()) + 1
+
+
+def sort_pairs(ids: Tensor, experts: int, capacity: int | None) -> Sorted:
+    """Sort the pairs of `ids` [tokens, top_k] by expert.
+
+    With a `capacity`, an id may also be `experts`, which marks an absent pair. There is then room
+    for that many pairs, and one more row that is always padding.
+    """
+    flat = ids.flatten() if capacity is None else F.pad(ids.flatten(), (0, 1), value=experts)
+    sorted_ids, pairs = flat.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
+    slots = pairs.argsort(stable=True)[: ids.numel()].view_as(ids)
+    every = torch.arange(experts, device=ids.device, dtype=sorted_ids.dtype)
+    ends = torch.searchsorted(sorted_ids, every, right=True, out_int32=True)
+    if capacity is not None:
+        last = row_count(ids, capacity) - 1
+        ends = ends.clamp(max=last)
+        slots = slots.masked_fill(slots >= ends[-1], last)
+        pairs = pairs[: last + 1].clamp(max=max(ids.numel() - 1, 0))
+    return Sorted(pairs.int(), slots.int(), ends)
+
+
+def counts_of(ends: Tensor) -> Tensor:
+    return ends - F.pad(ends[:-1], (1, 0))
+
+
+def expand_bias(bias: Tensor, counts: Tensor, rows: int) -> Tensor:
+    """Repeat each expert's bias over its rows, and zeros over the padding up to `rows`."""
+    # With the padding counted as one more group the total is known, so the host never waits.
+    padded = torch.cat([counts, rows - counts.sum(0, keepdim=True, dtype=counts.dtype)])
+    return F.pad(bias, (0, 0, 0, 1)).repeat_interleave(padded, dim=0, output_size=rows)
+
+
+def sum_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
+    """The gradient of `expand_bias`. A matmul with ones, since an indexed sum would use atomics."""
+    sums = F.grouped_mm(rows.new_ones(len(rows), 8).T, rows, offs=ends)[:, 0]
+    return sums.masked_fill((counts_of(ends) == 0)[:, None], 0)
+
+
+def weight_gradient(grad: Tensor, inputs: Tensor, ends: Tensor, out: Tensor | None) -> Tensor:
+    """Return `grad.T @ inputs` over each expert's rows, in `out` if that is given."""
+    # The transposed view keeps the ragged dimension off stride 1, which CUDA requires.
+    product = F.grouped_mm(grad.T, inputs, offs=ends)
+    # Some cards leave the result of an empty group unwritten.
+    used = (counts_of(ends) > 0)[:, None, None]
+    return torch.where(used, product, product.new_zeros(()), out=product if out is None else out)
+
+
+def sum_by_token(rows: Tensor, slots: Tensor, padded: bool) -> Tensor:
+    """Gather each token's rows and add them in fp32, in a fixed order, in one pass."""
+    return F.embedding_bag(slots, rows, mode="sum", padding_idx=len(rows) - 1 if padded else None)

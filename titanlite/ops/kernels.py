@@ -1,0 +1,39 @@
+"""Which implementation each op uses, and how much memory one block of its work may take."""
+
+from dataclasses import dataclass
+
+import torch
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Kernels:
+    workspace: int
+    """The bytes of one block of work in the experts and the loss."""
+    attention: str
+    """This is "flash" on a GPU in 16 bits, "cpu_flash" on a CPU, and otherwise "matmul"."""
+
+
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, workspace_mib: float | None
+) -> Kernels:
+    """The meta device gets a GPU's kernels, so that a trace on it follows the GPU's path."""
+    if device.type == "cpu":
+        return Kernels(int((workspace_mib or 32) * MIB), "cpu_flash")
+    # Each block of the loss reads and writes the whole fp32 gradient of the output weight. A GPU
+    # needs about a thousand rows a block to hide that behind the matmuls.
+    return Kernels(int((workspace_mib or 1024) * MIB), "flash" if dtype.itemsize == 2 else "matmul")
+
+
+def blocks(length: int, bytes_each: int, workspace: int, multiple: int = 1) -> list[slice]:
+    """Cut `range(length)` into even slices of at most `workspace` bytes.
+
+    Each starts at a multiple of `multiple`, which is also the least size.
+    """
+    if length * bytes_each <= workspace:
+        return [slice(0, length)]
+    units = -(-length // multiple)
+    count = -(-units // max(1, workspace // (bytes_each * multiple)))
+    size = -(-units // count) * multiple
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]

@@ -1,0 +1,90 @@
+"""The output projection and its cross-entropy, in row blocks, so that full logits never exist.
+
+Forward turns each block of logits into both gradients while it has them. Backward only scales.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from titanlite.ops.kernels import Kernels, blocks
+from titanlite.ops.matmul import add_mm_fp32, mm_fp32
+
+IGNORE = -100
+"""A label that adds nothing to the loss."""
+
+
+def linear_loss(
+    x: Tensor, weight: Tensor, labels: Tensor, scale: float, kernels: Kernels
+) -> Tensor:
+    """Return `scale` times the summed cross-entropy of `x @ weight.T`, in fp32."""
+    # Inside a Function grad mode is always off, and needs_input_grad ignores no_grad.
+    needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight)]
+    return _LinearLoss.apply(x, weight, labels, scale, kernels, *needs)
+
+
+def reference_loss(x: Tensor, weight: Tensor, labels: Tensor, scale: float) -> Tensor:
+    return scale * F.cross_entropy(x.float() @ weight.float().T, labels, reduction="sum")
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool
+) -> tuple[Tensor, Tensor]:
+    """Return each row's loss and, in `dtype`, its gradient. The fp32 `logits` are overwritten."""
+    log_probs = torch.log_softmax(logits, -1, out=logits)
+    picked = log_probs.gather(1, labels[:, None])
+    if need_grad:
+        logits = log_probs.exp_().scatter_(1, labels[:, None], picked.expm1()).to(dtype)
+    return -picked[:, 0], logits
+
+
+def loss_and_gradients(
+    x: Tensor, weight: Tensor, labels: Tensor, kernels: Kernels, need_x: bool, need_weight: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the summed loss, and its gradients for `x` and, in fp32, for `weight`."""
+    counted = labels != IGNORE
+    targets = labels.masked_fill(~counted, 0)
+    losses = x.new_empty(len(x), dtype=torch.float32)
+    grad_x = x.new_empty(x.shape) if need_x else None
+    grad_weight = None
+    for rows in blocks(len(x), 4 * len(weight), kernels.workspace):
+        losses[rows], grad = cross_entropy(
+            mm_fp32(x[rows], weight.T), targets[rows], x.dtype, need_x or need_weight
+        )
+        if grad_x is not None:
+            torch.mul(grad @ weight, counted[rows, None], out=grad_x[rows])
+        if need_weight and grad_weight is None:
+            grad_weight = mm_fp32(grad.T, x[rows] * counted[rows, None])
+        elif grad_weight is not None:
+            add_mm_fp32(grad_weight, grad.T, x[rows] * counted[rows, None])
+        del grad
+    return losses.masked_fill_(~counted, 0).sum(), grad_x, grad_weight
+
+
+class _LinearLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        scale: float,
+        kernels: Kernels,
+        *needs: bool,
+    ) -> Tensor:
+        loss, grad_x, grad_weight = loss_and_gradients(x, weight, labels, kernels, *needs)
+        ctx.save_for_backward(grad_x, None if grad_weight is None else grad_weight.to(weight.dtype))
+        ctx.scale = scale
+        return loss * scale
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # As a vector the fp32 factor is not rounded to the gradients' dtype before it is applied.
+        factor = (grad * ctx.scale).reshape(1)
+        grads = [
+            None if saved is None else torch.mul(saved, factor, out=torch.empty_like(saved))
+            for saved in ctx.saved_tensors
+        ]
+        return *grads, None, None, None, None, None

@@ -1,0 +1,39 @@
+"""Matmuls whose result is fp32 whatever their inputs are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def mm_fp32(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == torch.float32 or a.device.type == "cpu":  # A CPU has no out_dtype.
+        return a.float() @ b.float()
+    return torch.mm(a, b, out_dtype=torch.float32)
+
+
+def add_mm_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a @ b` to the fp32 `total`, with no temporary of its size."""
+    if a.dtype == torch.float32 or a.device.type == "cpu":
+        total.addmm_(a.float(), b.float())
+    else:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+
+
+class _LinearFp32(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return mm_fp32(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad = grad.to(x.dtype)
+        needs_x, needs_weight = ctx.needs_input_grad
+        return grad @ weight if needs_x else None, grad.T @ x if needs_weight else None
+
+
+def linear_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `x.float() @ weight.float().T` without keeping an fp32 copy of `x`."""
+    return _LinearFp32.apply(x, weight)

@@ -1,0 +1,73 @@
+"""Where messages go when many ranks run the same code: each is shown once."""
+
+import hashlib
+import logging
+import os
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from titanlite.errors import UserError
+
+USER_ERROR_EXIT = 2
+
+
+class _Handler(logging.Handler):
+    def __init__(self, info_to_stdout: bool, prefix: str) -> None:
+        super().__init__()
+        self.info_to_stdout, self.prefix = info_to_stdout, prefix
+        self.stamped = logging.Formatter("[titanlite] %(asctime)s - %(levelname)s - %(message)s")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notice = record.levelno > logging.INFO
+        # Looked up each time: the progress bar swaps the streams to print above itself.
+        stream = sys.stdout if self.info_to_stdout and not notice else sys.stderr
+        if self.info_to_stdout and not os.isatty(1):
+            text = self.stamped.format(record)
+        else:
+            text = "note: " * notice + record.getMessage()
+        stream.write(f"{self.prefix}{text}\n")
+        stream.flush()
+
+
+def configure_logging(info_to_stdout: bool = True) -> None:
+    """Show the log of rank 0, and of the local ranks that LOG_RANK lists."""
+    env = os.environ
+    rank = int(env.get("RANK", env.get("SLURM_PROCID", 0)))
+    listed = env.get("LOG_RANK", "").replace(",", " ").split()
+    if not all(word.isdecimal() for word in listed):
+        raise UserError(f"LOG_RANK={env['LOG_RANK']} should list local ranks, as in LOG_RANK=0,3.")
+    shown = rank == 0 or env.get("LOCAL_RANK", env.get("SLURM_LOCALID")) in listed
+    logger = logging.getLogger("titanlite")
+    logger.handlers = [h for h in logger.handlers if not isinstance(h, _Handler)]
+    logger.addHandler(_Handler(info_to_stdout, f"[rank{rank}]:" if rank else ""))
+    logger.setLevel(logging.INFO if shown else logging.ERROR)
+    logger.propagate = False
+
+
+def report_error(error: UserError) -> int:
+    """Print the error, unless another rank on this node has. Returns the exit status."""
+    if _first_to_say(str(error)):
+        print(
+            "error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr, flush=True
+        )
+    return USER_ERROR_EXIT
+
+
+def _first_to_say(message: str) -> bool:
+    env = os.environ
+    if "TORCHELASTIC_ERROR_FILE" in env:
+        job = Path(env["TORCHELASTIC_ERROR_FILE"]).parent.parent  # The folder of this attempt.
+    elif "SLURM_STEP_NUM_TASKS" in env:
+        step = ".".join(
+            env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
+        )
+        job = Path(tempfile.gettempdir(), f"titanlite-{step}")
+    else:
+        return True
+    try:
+        (job / hashlib.sha256(message.encode()).hexdigest()[:16]).mkdir(parents=True)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

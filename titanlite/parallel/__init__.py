@@ -1,0 +1,1 @@
+"""Parallelism, applied to a plain model from outside. No file here names a family."""

@@ -1,0 +1,70 @@
+"""FSDP2: a group for each block, and another for its experts or its dense feed-forward.
+
+The inner group is held for the whole block, around whatever recomputes or compiles it. So no FSDP
+hook fires during a recompute, where it would upset backward's prefetching, or inside a compiled
+graph, which it would break.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import Shard
+
+from titanlite.nn.decoder import Decoder
+from titanlite.parallel.world import World
+
+
+def apply_fsdp(
+    model: Decoder, world: World, dtype: torch.dtype, reshard: bool, offload: bool
+) -> None:
+    shard: Any = functools.partial(
+        fully_shard,
+        mesh=world.fsdp_mesh,
+        # Inputs are left alone: casting them would round the fp32 rotary tables.
+        mp_policy=MixedPrecisionPolicy(
+            dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+        ),
+        offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
+        reshard_after_forward=reshard,
+    )
+    stages: list[list[Any]] = []
+    for block in model.blocks.values():
+        placement = functools.partial(_expert_placement, world.fsdp_mesh) if block.sparse else None
+        shard(block.bulk, shard_placement_fn=placement)
+        register_fsdp_forward_method(block.bulk, "hold")
+        block.run = functools.partial(block.bulk.hold, block.run)
+        stages.append([shard(block), block.bulk])
+    # Tied weights stay in the root's group, which spans both of their uses.
+    if not model.shape.tie_embeddings:
+        # Backward starts here, so freeing the output's weight would only mean gathering it again.
+        stages.insert(0, [shard(model.tok_embeddings)])
+        stages.append([shard(model.output, reshard_after_forward=False)])
+    shard(model, reshard_after_forward=False).set_modules_to_backward_prefetch(stages[-1])
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            # The loss is already divided by the global token count, so gradients are summed.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+    for earlier, later in itertools.pairwise(stages):
+        earlier[0].set_modules_to_forward_prefetch(later)
+        # The inner group too: its default would guess from the order in which forward finished.
+        for module in later:
+            module.set_modules_to_backward_prefetch(earlier)
+
+
+def _expert_placement(mesh: DeviceMesh, weight: torch.nn.Parameter) -> Shard | None:
+    """With more ranks than experts, splitting by expert would leave most ranks only padding."""
+    ranks = mesh["shard"].size()
+    return Shard(1) if ranks > len(weight) and weight.shape[1] % ranks == 0 else None

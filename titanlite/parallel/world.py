@@ -1,0 +1,147 @@
+"""This process's place among the ranks, and the process group that joins them."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from titanlite.config.schema import Comm
+from titanlite.errors import UserError
+from titanlite.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where torchrun or srun put this process."""
+
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    local_ranks: int = 1
+
+    @staticmethod
+    def from_environment() -> "Place":
+        env = os.environ
+        if "WORLD_SIZE" in env and "RANK" in env:
+            rank, ranks = int(env["RANK"]), int(env["WORLD_SIZE"])
+            local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", rank)))
+            return Place(rank, ranks, local_rank, int(env.get("LOCAL_WORLD_SIZE", local_rank + 1)))
+        if "SLURM_STEP_NUM_TASKS" in env:
+            ranks = int(env["SLURM_STEP_NUM_TASKS"])
+            local_ranks = -(-ranks // int(env.get("SLURM_STEP_NUM_NODES", 1)))
+            return Place(int(env["SLURM_PROCID"]), ranks, int(env["SLURM_LOCALID"]), local_ranks)
+        return Place()
+
+    @property
+    def device(self) -> torch.device:
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        visible = torch.cuda.device_count()
+        if (
+            visible == 1
+            and "SLURM_LOCALID" in os.environ
+            and "TORCHELASTIC_RUN_ID" not in os.environ
+        ):
+            return torch.device("cuda", 0)  # srun gave each task a GPU of its own.
+        if self.local_ranks > visible:
+            raise UserError(
+                f"{self.local_ranks} ranks were started on a node with {visible} GPUs. Lower NGPU."
+            )
+        return torch.device("cuda", self.local_rank)
+
+
+class World:
+    """The ranks of a job, arranged in a layout. Needs a process group."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        self.rank = dist.get_rank()
+        self.data_rank = self.rank
+        mesh = init_device_mesh(
+            device.type, (layout.replicate, layout.shard), mesh_dim_names=("replicate", "shard")
+        )
+        self.fsdp_mesh: DeviceMesh = mesh if layout.replicate > 1 else mesh["shard"]
+        self.groups = [*mesh.get_all_groups(), dist.group.WORLD]
+        # Waiting for a slow disk must not count as a hang, so it has a group with no deadline.
+        self.patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, however long the others take."""
+        values = [None] * self.layout.ranks
+        dist.all_gather_object(values, value, group=self.patient)
+        return values
+
+    def on_first(self, function: Callable[[], Any]) -> Any:
+        """Run `function` on rank 0 alone. Every rank gets its result, or its `UserError`."""
+        return self.on_each(function if self.rank == 0 else lambda: None)[0]
+
+    def on_each(self, function: Callable[[], Any]) -> list[Any]:
+        """Run `function` everywhere. Every rank gets all results, or the first `UserError`."""
+        try:
+            result = function()
+        except UserError as error:
+            result = error
+        results = self.gather(result)
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        return results
+
+    def set_timeout(self, seconds: int) -> None:
+        for group in self.groups:
+            # Private in 2.11 to 2.13, and what torchtitan calls.
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+@contextlib.contextmanager
+def process_group(place: Place, comm: Comm) -> Iterator[None]:
+    """Join the other ranks, over NCCL on GPUs and gloo without. A caller's own group is kept."""
+    device = place.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        yield
+        return
+    if place.ranks > 1:
+        _default_to_slurm_address()
+    dist.init_process_group(
+        "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo",
+        rank=place.rank,
+        world_size=place.ranks,
+        store=dist.HashStore() if place.ranks == 1 else None,
+        timeout=timedelta(seconds=comm.init_timeout_seconds),
+    )
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        # After a failure the other ranks may be inside a collective, and this would wait for them.
+        if not failed or place.ranks == 1:
+            dist.destroy_process_group()
+
+
+def slurm_address() -> tuple[str, str] | None:
+    """The job's first node, and a port that its neighbours on that node are unlikely to use."""
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
+    if not nodes:
+        return None
+    first = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
+    return first, str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000)
+
+
+def _default_to_slurm_address() -> None:
+    if address := slurm_address():
+        os.environ.setdefault("MASTER_ADDR", address[0])
+        os.environ.setdefault("MASTER_PORT", address[1])
+    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
+        raise UserError(
+            "several ranks need MASTER_ADDR and MASTER_PORT. Set them, or use run_train.sh."
+        )

@@ -1,0 +1,190 @@
+"""`titanlite compare`: are two runs the same, and if not, where do they part?"""
+
+import json
+import math
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from titanlite.config import keys
+from titanlite.config.load import read_json, read_text
+from titanlite.errors import UserError
+
+SAME, DIFFERENT = 0, 1
+COMPARED = ("loss", "grad_norm")
+RECORDS_VERSION = 1
+NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    settings: dict[str, Any]
+    steps: dict[int, dict[str, float]]
+
+
+def compare(folder_a: Path, folder_b: Path, rtol: float | None, plot: Path | None) -> int:
+    """Print the comparison and return its exit status. Runs that cannot be compared raise."""
+    if rtol is not None and not 0 <= rtol < math.inf:
+        raise UserError(f"--rtol {rtol} should be 0 or more.")
+    a, b = _read_run(folder_a), _read_run(folder_b)
+    changed = sorted(k for k in a.settings | b.settings if a.settings.get(k) != b.settings.get(k))
+    print(f"A: {a.folder} ({len(a.steps)} steps)\nB: {b.folder} ({len(b.steps)} steps)")
+    print("Settings that differ:" if changed else "The settings are the same.")
+    for key in changed:
+        print(f"  {key}: {a.settings.get(key, 'unset')} | {b.settings.get(key, 'unset')}")
+
+    shared = sorted(a.steps.keys() & b.steps.keys())
+    if not shared:
+        raise UserError(f"{a.folder} and {b.folder} have no step in common.")
+    if plot is not None:
+        _plot(a, b, shared, plot)
+    findings = [*_missing_steps(a, b), *_gaps(a, b, shared, rtol or 0), *_gradients(a, b, rtol)]
+    for finding in findings:
+        print(finding)
+    gap, step = max((_gap(a.steps[s]["loss"], b.steps[s]["loss"]), -s) for s in shared)
+    if gap:
+        print(f"Largest loss gap: {gap:.3g} (relative) at step {-step}.")
+    how = "bit for bit" if rtol is None else f"within {rtol:g}"
+    print("The runs differ." if findings else f"The runs agree {how} over {len(shared)} steps.")
+    return DIFFERENT if findings else SAME
+
+
+def _gap(a: float, b: float) -> float:
+    """The relative difference. Anything that is not finite differs from everything."""
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return math.inf
+    return abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
+
+
+def _missing_steps(a: Run, b: Run) -> Iterator[str]:
+    present = a.steps.keys() | b.steps.keys()
+    for name, run in (("A", a), ("B", b)):
+        expected = max(present) - min(present) + 1
+        if len(run.steps) < expected:
+            first = next(s for s in range(min(present), max(present) + 1) if s not in run.steps)
+            yield f"{name} lacks {expected - len(run.steps)} step(s), first step {first}."
+
+
+def _gaps(a: Run, b: Run, shared: list[int], rtol: float) -> Iterator[str]:
+    for step in shared:
+        values = {key: (a.steps[step][key], b.steps[step][key]) for key in COMPARED}
+        if apart := [f"{key} {x!r} | {y!r}" for key, (x, y) in values.items() if _gap(x, y) > rtol]:
+            yield f"First difference at step {step}: {', '.join(apart)}."
+            return
+
+
+def _gradients(a: Run, b: Run, rtol: float | None) -> Iterator[str]:
+    """Name the parameters whose gradients differ first, if both runs were deterministic."""
+    files = [run.folder / "gradients.jsonl" for run in (a, b)]
+    if not all(file.exists() for file in files):
+        return
+    lines_a, lines_b = (_lines(file) for file in files)
+    line_b = next(lines_b, None)
+    for line_a in lines_a:
+        while line_b is not None and line_b["step"] < line_a["step"]:
+            line_b = next(lines_b, None)
+        if line_b is None or line_b["step"] != line_a["step"]:
+            continue
+        ours, theirs = line_a.get("gradients", {}), line_b.get("gradients", {})
+        # With a tolerance, a gradient that is zero but for rounding must not decide the result.
+        floor = 1e-4 * math.hypot(*(norm or 0 for norm, _ in ours.values()))
+        gaps = {}
+        for name in ours | theirs:
+            (x, bits_x), (y, bits_y) = (side.get(name, (None, None)) for side in (ours, theirs))
+            gap = _gap(_number(x) + floor, _number(y) + floor)
+            if gap > (rtol or 0) or (rtol is None and bits_x != bits_y):
+                gaps[name] = gap
+        if gaps:
+            worst = sorted(gaps, key=lambda name: -gaps[name])[:NAMES_SHOWN]
+            yield (
+                f"Gradients first differ at step {line_a['step']}, in {len(gaps)} of {len(ours | theirs)} "
+                "parameters. By the gap in their norms:"
+                + "".join(f"\n  {name}: {gaps[name]:.3g}" for name in worst)
+            )
+            return
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) else math.nan
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+        for number, text in enumerate(stream, 1):
+            if not text.strip():
+                continue
+            try:
+                line = json.loads(text)
+                line["step"] = int(line["step"])
+            except (ValueError, KeyError, TypeError):
+                raise UserError(
+                    f"{file}, line {number}: not a step's record. Is it cut off?"
+                ) from None
+            yield line
+
+
+def _read_run(path: Path) -> Run:
+    folder, file = (path.parent, path) if path.is_file() else (path, path / "metrics.jsonl")
+    if not file.is_file():
+        raise UserError(f"{path} has no metrics.jsonl. Give a run's job.dump_folder.")
+    steps = {}
+    for line in _lines(file):
+        if line["step"] in steps:
+            raise UserError(f"{file} has step {line['step']} twice, so it is not one run.")
+        steps[line["step"]] = {key: _number(line.get(key)) for key in COMPARED}
+    if not steps:
+        raise UserError(f"{file} is empty: the run took no step.")
+    settings: dict[str, Any] = {}
+    if (folder / "config.toml").exists():
+        try:
+            settings |= keys.flatten(tomllib.loads(read_text(folder / "config.toml")))
+        except tomllib.TOMLDecodeError as error:
+            raise UserError(f"{folder / 'config.toml'}: not valid TOML: {error}.") from None
+        settings.pop("job.dump_folder", None)
+    if (folder / "run.json").exists():
+        facts = read_json(folder / "run.json")
+        if facts.get("format_version", 1) > RECORDS_VERSION:
+            raise UserError(f"{folder} was written by a newer titanlite. Upgrade this one.")
+        shown = ("versions", "layout", "kernels", "threads", "data_fingerprint")
+        settings |= keys.flatten({key: facts[key] for key in shown if key in facts}, "run.")
+    return Run(folder, settings, steps)
+
+
+def _plot(a: Run, b: Run, shared: list[int], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    top, bottom = figure.subplots(2, 1, sharex=True, height_ratios=(2, 1))
+    marker = "." if len(shared) < 30 else None
+    for name, run, style in (("A", a, "-"), ("B", b, "--")):
+        steps = sorted(run.steps)
+        label = f"{name}: {run.folder}".replace("$", r"\$")
+        top.plot(
+            steps,
+            [run.steps[s]["loss"] for s in steps],
+            style,
+            marker=marker,
+            linewidth=1,
+            label=label,
+        )
+    top.set_ylabel("loss")
+    top.legend()
+    bottom.axhline(0, color="0.8", linewidth=1)
+    bottom.plot(
+        shared,
+        [b.steps[s]["loss"] - a.steps[s]["loss"] for s in shared],
+        "C3",
+        marker=marker,
+        linewidth=1,
+    )
+    bottom.set(xlabel="step", ylabel="B - A")
+    bottom.xaxis.get_major_locator().set_params(integer=True)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(file, dpi=110, format=file.suffix[1:].lower() or "png")
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot write --plot {file}: {error}") from None
+    print(f"Plot: {file}")

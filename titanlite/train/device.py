@@ -1,0 +1,107 @@
+"""What the trainer needs to know about its card, or its CPU: name, speed and memory."""
+
+import contextlib
+import gc
+import os
+import platform
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from titanlite.config.schema import Debug
+
+GIB = 2**30
+
+# NVIDIA's dense bf16 rates in TFLOP/s. The first name that matches counts.
+PEAK_TFLOPS = {
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+}
+
+
+def device_name(device: torch.device) -> str:
+    return (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+    )
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The rate that MFU is a share of: the card's data sheet if it is known, else a measurement."""
+    known = [rate for name, rate in PEAK_TFLOPS.items() if name in device_name(device)]
+    return known[0] * 1e12 if known and dtype == torch.bfloat16 else matmul_rate(device, dtype)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    size = 4096 if device.type == "cuda" else 768
+    matrix = torch.full((size, size), 0.5, device=device, dtype=dtype)
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 8 and sum(times) < 0.3):
+        start = time.perf_counter()
+        matrix @ matrix
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # A container's limit, if there is one.
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def peak_memory(device: torch.device) -> tuple[int, int]:
+    """Bytes in use and bytes reserved at the peak since the last call. On a CPU, the peak RSS."""
+    if device.type != "cuda":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )
+        return peak, peak
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return stats["active_bytes"]["all"]["peak"], stats["reserved_bytes"]["all"]["peak"]
+
+
+@contextlib.contextmanager
+def determinism(debug: Debug) -> Iterator[None]:
+    """Enter this before CUDA starts: cuBLAS reads its variable only once."""
+    before = torch.get_deterministic_debug_mode()
+    if debug.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=debug.deterministic_warn_only)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+@contextlib.contextmanager
+def manual_gc() -> Iterator[None]:
+    """A collection that strikes one rank stalls them all, so the loop says when they happen."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

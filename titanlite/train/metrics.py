@@ -1,0 +1,140 @@
+"""A step's report becomes a line of metrics.jsonl, a console line, and dashboard points."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from titanlite.config.schema import Config
+from titanlite.errors import UserError
+from titanlite.parallel.world import World
+from titanlite.train import records
+from titanlite.train.console import Console
+from titanlite.train.device import GIB, peak_memory, total_memory
+from titanlite.train.report import Report
+
+# torchtitan's tags. Any other number is logged under its name in metrics.jsonl.
+TAGS = {
+    "loss": "loss_metrics/global_avg_loss",
+    "max_loss": "loss_metrics/global_max_loss",
+    "tokens_per_s": "throughput(tps)",
+    "mfu": "mfu(%)",
+    "tokens": "n_tokens_seen",
+    "step_s": "time_metrics/end_to_end(s)",
+    "data_s": "time_metrics/data_loading(s)",
+    "peak_memory_gib": "memory/max_active(GiB)",
+    "reserved_memory_gib": "memory/max_reserved(GiB)",
+}
+
+
+@dataclass(frozen=True)
+class Rates:
+    tokens_per_step: int
+    flops_per_token: int
+    peak_flops: float
+
+
+class Metrics(contextlib.ExitStack):
+    def __init__(self, config: Config, world: World, rates: Rates, first_step: int) -> None:
+        super().__init__()
+        self.config, self.world, self.rates = config.metrics, world, rates
+        self.folder = Path(config.job.dump_folder).expanduser()
+        self.first_step, self.last_step = first_step, config.training.steps
+        self.recent: list[dict[str, Any]] = []
+        self.board = self.wandb = None
+        if self.config.enable_tensorboard and (world.rank == 0 or self.config.save_for_all_ranks):
+            from torch.utils.tensorboard import SummaryWriter
+
+            events = self.folder / self.config.save_tb_folder
+            events = events / f"rank_{world.rank}" if self.config.save_for_all_ranks else events
+            self.board = self.enter_context(SummaryWriter(str(events), purge_step=first_step))
+        if self.config.enable_wandb and world.rank == 0:
+            try:
+                import wandb
+            except ImportError:
+                raise UserError(
+                    "metrics.enable_wandb needs wandb. Run: pip install wandb"
+                ) from None
+            self.wandb = self.enter_context(wandb.init(dir=self.folder, config=config.model_dump()))
+        color = not self.config.disable_color_printing
+        self.console = self.enter_context(
+            Console(first_step - 1, self.last_step, world.rank == 0, color)
+        )
+
+    def record(self, step: int, report: Report, seconds: float, extra: dict[str, Any]) -> None:
+        active, reserved = peak_memory(self.world.device)
+        line = {
+            "step": step,
+            "loss": report.loss,
+            "grad_norm": report.grad_norm,
+            **extra,
+            "tokens": step * self.rates.tokens_per_step,
+            **self._speed(seconds),
+            "peak_memory_gib": active / GIB,
+            "reserved_memory_gib": reserved / GIB,
+            "max_loss": float(report.losses.max() * len(report.losses)),
+        }
+        shown = step % self.config.log_freq == 0 or step in (self.first_step, self.last_step)
+        if report.moe_layers:
+            line |= _routing(report, self.rates.tokens_per_step, with_load=shown)
+        if self.world.rank == 0:
+            if len(report.checksums):
+                records.append(self.folder / records.GRADIENTS, _fingerprints(step, report))
+            records.append(self.folder / records.METRICS, line)
+        self.console.advance(report.loss)
+        self.recent.append(line)
+        if shown:
+            self._show(line)
+
+    def _speed(self, seconds: float) -> dict[str, float]:
+        tokens_per_s = self.rates.tokens_per_step / self.world.layout.ranks / seconds
+        flops = tokens_per_s * self.rates.flops_per_token
+        mfu = 100 * flops / self.rates.peak_flops
+        return {"tokens_per_s": tokens_per_s, "tflops": flops / 1e12, "mfu": mfu, "step_s": seconds}
+
+    def _show(self, line: dict[str, Any]) -> None:
+        """Speed and memory are those of all steps since the last shown one."""
+        recent, self.recent = self.recent, []
+        line = line | self._speed(sum(each["step_s"] for each in recent) / len(recent))
+        line["data_s"] = sum(each["data_s"] for each in recent) / len(recent)
+        for key in ("peak_memory_gib", "reserved_memory_gib"):
+            line[key] = max(each[key] for each in recent)
+        self.console.step_line(line, total_memory(self.world.device) / GIB)
+        self._publish(line)
+
+    def _publish(self, line: dict[str, Any]) -> None:
+        points = {
+            TAGS.get(k, k): v for k, v in line.items() if isinstance(v, int | float) and k != "step"
+        }
+        for layer, values in line.get("moe", {}).items():
+            points |= {f"moe/{k}/layer_{layer}": v for k, v in values.items() if k != "expert_load"}
+        if self.board is not None:
+            for tag, value in points.items():
+                self.board.add_scalar(tag, value, line["step"])
+        if self.wandb is not None:
+            self.wandb.log(points, step=line["step"])
+
+
+def _routing(report: Report, tokens: int, with_load: bool) -> dict[str, Any]:
+    layers = {}
+    for layer, counts, sums in zip(report.moe_layers, report.counts, report.routers, strict=True):
+        layers[str(layer)] = {
+            "max_expert_load": float(counts.max() / counts.mean()),
+            "idle_experts": int((counts == 0).sum()),
+            "router_entropy": float(sums[0] / tokens),
+            **({"expert_load": counts.astype(int).tolist()} if with_load else {}),
+        }
+    _, aux_loss, z_loss = report.routers.mean(0).tolist()
+    losses = {
+        name: value for name, value in {"aux_loss": aux_loss, "z_loss": z_loss}.items() if value
+    }
+    return {**losses, "moe": layers}
+
+
+def _fingerprints(step: int, report: Report) -> dict[str, Any]:
+    values = zip(report.names, report.squares.tolist(), report.checksums.tolist(), strict=True)
+    return {
+        "step": step,
+        "gradients": {n: [math.sqrt(s), f"{int(c) % 2**32:08x}"] for n, s, c in values},
+    }

@@ -1,0 +1,111 @@
+"""The run folder: who may write to it, and the files that say what ran."""
+
+import contextlib
+import importlib.metadata
+import itertools
+import json
+import logging
+import math
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from titanlite import __version__
+from titanlite.config.render import to_toml
+from titanlite.config.schema import Config
+from titanlite.errors import UserError
+from titanlite.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+METRICS = "metrics.jsonl"
+GRADIENTS = "gradients.jsonl"
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, world: World) -> Iterator[None]:
+    """Hold the folder against other jobs. The lock dies with its process, so it is never stale."""
+    lock = filelock.FileLock(folder / ".lock", timeout=3)
+
+    def claim() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"another job is running in {folder}. Stop it, or change job.dump_folder."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"cannot write to {folder}: {error.strerror}. Change job.dump_folder."
+            ) from None
+
+    world.on_first(claim)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def set_aside(folder: Path, config: Config) -> None:
+    """Move an earlier run's records to a numbered folder under earlier/."""
+    if not (folder / "run.json").exists() and not (folder / METRICS).exists():
+        # No run has been here, so a config.toml is the user's own. It is kept all the same.
+        names = {"config.toml"}
+    else:
+        names = {"config.toml", "run.json", METRICS, GRADIENTS, "tb", "wandb"}
+        names |= {config.metrics.save_tb_folder, config.job.save_config_file or "tb"}
+        names |= {config.profiling.save_traces_folder, config.profiling.save_memory_snapshot_folder}
+    inside = [
+        folder / name
+        for name in sorted(names)
+        if folder.resolve() in (folder / name).resolve().parents
+    ]
+    if found := [path for path in inside if path.exists()]:
+        free = (folder / "earlier" / f"run-{n}" for n in itertools.count(1))
+        target = next(path for path in free if not path.exists())
+        target.mkdir(parents=True)
+        for path in found:
+            path.rename(target / path.name)
+        log.info("The records of the earlier run in %s are now in %s.", folder, target)
+
+
+def versions() -> dict[str, str]:
+    found = {"titanlite": __version__, "python": platform.python_version()}
+    for package in ("torch", "triton", "numpy", "tiktoken", "tokenizers"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
+    (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
+    run = {"format_version": FORMAT_VERSION, "versions": versions(), **facts}
+    (folder / "run.json").write_text(json.dumps(run, indent=2) + "\n")
+    if config.job.save_config_file:
+        file = folder / config.job.save_config_file
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(config.model_dump_json(indent=2), encoding="utf-8")
+
+
+def append(file: Path, record: dict[str, Any]) -> None:
+    try:
+        with file.open("a") as stream:
+            stream.write(json.dumps(_strict(record)) + "\n")
+    except OSError as error:
+        raise UserError(
+            f"cannot write {file}: {error.strerror}. Free some space and run again."
+        ) from None
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, and strict readers refuse Python's spelling. They become null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

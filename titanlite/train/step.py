@@ -1,0 +1,45 @@
+"""One training step. Forward and backward never wait for the host; it is read once, after them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from titanlite.data.loader import Batch, Microbatch
+from titanlite.nn.context import Context, Tally
+from titanlite.train.report import Measured, Report, measure
+from titanlite.train.trainee import Trainee
+
+
+def train_step(trainee: Trainee, batch: Batch, lr: float, notes: Mapping[str, float]) -> Report:
+    """Train on `batch`. `notes` are this rank's host values, which all ranks get back."""
+    measured = forward_backward(trainee, batch, notes)
+    report = measured.read()
+    if report.finite:
+        update(trainee, measured, lr, min(1.0, trainee.max_norm / (report.grad_norm + 1e-6)))
+    trainee.optimizer.zero_grad()
+    return report
+
+
+def forward_backward(trainee: Trainee, batch: Batch, notes: Mapping[str, float]) -> Measured:
+    """Leave the step's reduced gradients on the parameters, and its numbers on the device."""
+    tally = Tally()
+    total = torch.zeros((), dtype=torch.float64, device=trainee.world.device)
+    for microbatch in batch.microbatches:
+        loss = _forward(trainee, microbatch.to(trainee.world.device), batch, tally)
+        loss.backward()
+        total += loss.detach()
+    return measure(trainee, total, tally, notes)
+
+
+def update(trainee: Trainee, measured: Measured, lr: float, gradient_scale: float) -> None:
+    trainee.optimizer.step(lr, gradient_scale)
+    for layer, router in trainee.model.routers.items():
+        router.rebalance(measured.counts(layer))
+
+
+def _forward(trainee: Trainee, part: Microbatch, batch: Batch, tally: Tally) -> Tensor:
+    # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
+    weights = 1 / batch.tokens, 1 / batch.rows
+    context = Context(trainee.kernels, part.positions, part.documents, *weights, tally)
+    return trainee.model(part.tokens, part.labels, context)

@@ -1,0 +1,75 @@
+"""A model ready to train: built on the meta device, sharded, and only then given weights."""
+
+from dataclasses import dataclass
+
+import torch
+
+from titanlite.config.schema import Config
+from titanlite.models import resolve
+from titanlite.nn.decoder import Decoder
+from titanlite.nn.init import initialize
+from titanlite.nn.router import Balancing
+from titanlite.ops.kernels import Kernels, choose_kernels
+from titanlite.parallel.apply import apply
+from titanlite.parallel.shards import locate
+from titanlite.parallel.world import World
+from titanlite.train.optimizer import Adam
+
+DEFAULT_BALANCING = 1e-3
+
+
+@dataclass(frozen=True)
+class Trainee:
+    model: Decoder
+    optimizer: Adam
+    world: World
+    kernels: Kernels
+    names: list[str]
+    """Of all trained parameters, in an order that every rank shares."""
+    max_norm: float
+    fingerprints: bool
+
+
+def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    # Many CPUs have no bf16 instructions, and run it up to 100 times slower than fp32.
+    default = config.training.dtype if device.type == "cpu" else "bfloat16"
+    return getattr(torch, config.training.mixed_precision_param or default)
+
+
+def balancing(config: Config) -> Balancing:
+    """By default a model balances its load in the way that its Hugging Face class can hold."""
+    family, shape = resolve(config.model)
+    by_bias, moe = family.has_balancing_bias(shape), config.moe
+    return Balancing(
+        DEFAULT_BALANCING * by_bias if moe.bias_update_rate is None else moe.bias_update_rate,
+        DEFAULT_BALANCING * (not by_bias) if moe.aux_loss_coeff is None else moe.aux_loss_coeff,
+        moe.z_loss_coeff,
+        config.debug.moe_force_load_balance,
+    )
+
+
+def build_trainee(config: Config, world: World, initialise: bool = True) -> Trainee:
+    device = world.device
+    dtype = compute_dtype(config, device)
+    offload = config.training.enable_cpu_offload and device.type == "cuda"
+    with torch.device("meta"):
+        model = Decoder(resolve(config.model)[1], balancing(config))
+    for parameter in model.parameters():  # Not model.to: the balancing bias stays in fp32.
+        parameter.data = parameter.data.to(getattr(torch, config.training.dtype))
+    names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+    apply(model, config, world, dtype, offload)
+    model.to_empty(device="cpu" if offload else device)
+    for router in model.routers.values():
+        router.expert_bias = router.expert_bias.to(device)
+    if initialise:
+        initialize(model, config.debug.seed, device, locate)
+    return Trainee(
+        model,
+        Adam(model, config.optimizer),
+        world,
+        choose_kernels(device, dtype, config.training.workspace_mib),
+        names,
+        config.training.max_norm,
+        config.debug.deterministic,
+    )

@@ -1,3 +1,7 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import settings
@@ -5,6 +9,14 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
+
+
+# Tests leave nothing in the user's cache of tokenized text, but do keep downloaded models.
+os.environ.setdefault(
+    "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser())
+)
+cache = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = cache.name
 
 
 def pytest_runtest_setup(item):

@@ -38,6 +38,28 @@ def _compare(args: argparse.Namespace) -> int:
     return compare(args.run_a, args.run_b, args.rtol, args.plot)
 
 
+def _prepare(args: argparse.Namespace) -> None:
+    from titanlite.data.readers import TextOptions
+    from titanlite.tools.prepare import prepare_command
+
+    options = TextOptions(args.text_field, args.skip_bad_lines)
+    prepare_command(
+        args.inputs, args.out, args.tokenizer, options, args.workers, args.part, args.shard_tokens
+    )
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} should be a positive whole number")
+    return int(text)
+
+
+def _add_text_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
+    command.add_argument("--text-field", default="text", help="the field or column with the text")
+    command.add_argument("--skip-bad-lines", action="store_true", help="count them and go on")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="titanlite", description="Pretrain dense and mixture-of-experts language models."
@@ -74,6 +96,19 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw both losses and their difference"
     )
+
+    prepare = add("prepare", _prepare, "Turn text into token shards.")
+    _add_text_arguments(prepare)
+    prepare.add_argument("--out", type=Path, required=True, metavar="DIR", help="an empty folder")
+    prepare.add_argument(
+        "--tokenizer",
+        default="bytes",
+        metavar="PATH",
+        help="as model.hf_assets_path (default: bytes)",
+    )
+    prepare.add_argument("--workers", type=_positive, help="tokenizer threads (default: all cores)")
+    prepare.add_argument("--part", metavar="I/N", help="prepare only part I of N, counted from 0")
+    prepare.add_argument("--shard-tokens", type=_positive, help="tokens a shard (default: 2^27)")
     return parser
 
 

@@ -40,6 +40,7 @@ def flags(family, *more):
         "--training.steps=10",
         "--lr_scheduler.warmup_steps=2",
         "--metrics.no-enable-tensorboard",
+        "--validation.no-enable",
         "--debug.deterministic",
         "--debug.seed=1",
         *more,

@@ -8,12 +8,24 @@ from titanlite.config.schema import Config
 
 def conflicts(config: Config) -> Iterator[str]:
     flat = keys.flatten(config.model_dump())
-    for key in ("training.global_batch_size", "parallelism.data_parallel_shard_degree"):
+    for key in (
+        "training.global_batch_size",
+        "parallelism.data_parallel_shard_degree",
+        "validation.steps",
+    ):
         if flat[key] == 0:
             yield f"{key} = 0: it should be positive, or -1 to have it worked out."
     for key, value in flat.items():
         if value == "" and key != "job.description":
             yield f"{key} is empty. Give it a value, or remove it."
+    training, validation = config.training, config.validation
+    if training.sources and training.dataset_path:
+        yield "training.sources and training.dataset_path both name the data. Remove one."
+    if any(not source.dataset and not source.dataset_path for source in training.sources):
+        yield "each entry of training.sources needs a dataset or a dataset_path."
+    held_out = validation.enable and validation.dataset == "holdout" and not validation.dataset_path
+    if held_out and not training.holdout:
+        yield 'validation.dataset = "holdout" needs training.holdout. Set that to 0.01, say.'
     option = config.activation_checkpoint.selective_ac_option
     if option not in ("op", "experts") and not (option.isdecimal() and int(option) > 0):
         yield (
@@ -52,6 +64,7 @@ def idle_keys(config: Config, has_experts: bool, on_gpu: bool, ranks: int) -> li
             not config.debug.deterministic,
             ["debug.deterministic_warn_only"],
         ),
+        "validation is off": (not config.validation.enable, ["validation."]),
         "TensorBoard is off": (not config.metrics.enable_tensorboard, ["metrics.save_"]),
         "the profiler is off": (
             not profiling.enable_profiling,

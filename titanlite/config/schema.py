@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 PositiveOrAuto = Annotated[int, Field(ge=-1)]
 Precision = Literal["bfloat16", "float32"]
 
@@ -46,7 +46,8 @@ class Model(Section):
     args: dict[str, Any] = {}
     """Overrides of the flavor's shape, such as n_layers. See docs/models.md."""
     hf_assets_path: str = "./tests/assets/tokenizer"
-    """The tokenizer: a folder, a tokenizer.json, a tiktoken model file, or "bytes"."""
+    """The tokenizer: a folder, a tokenizer.json, a tiktoken model file or encoding name, a Hub
+    model's name, or "bytes"."""
     print_after_conversion: bool = False
     """Print the model's modules at start-up."""
 
@@ -65,9 +66,9 @@ class Optimizer(Section):
     """Adam adds the weight decay to the gradient; AdamW applies it to the weights."""
     lr: NonNegativeFloat = 8e-4
     """The peak learning rate."""
-    beta1: Beta = 0.9
+    beta1: BelowOne = 0.9
     """Decay of the gradient's running mean."""
-    beta2: Beta = 0.95
+    beta2: BelowOne = 0.95
     """Decay of the squared gradient's running mean."""
     eps: PositiveFloat = 1e-8
     """Added to the update's denominator."""
@@ -90,11 +91,29 @@ class LrScheduler(Section):
     """The rate that the decay ends at, as a share of the peak."""
 
 
+class Source(Section):
+    dataset: str | None = None
+    dataset_path: str | None = None
+    weight: PositiveFloat = 1.0
+    text_field: str | None = None
+
+
 class Training(Section):
     dataset: str = "c4_test"
-    """A named corpus. "python_stdlib" is built in."""
+    """A named corpus: "python_stdlib", "c4", or a Hub dataset as owner/name[:subset[:split]]."""
     dataset_path: str | None = None
-    """A text file or a folder of them, read in place of the named corpus."""
+    """Text files, a folder, a glob, prepared shards or token files, read in place of `dataset`."""
+    sources: list[Source] = []
+    """A weighted mix, in place of both. Each entry has a `dataset` or a `dataset_path`, a `weight`,
+    and optionally a `text_field`."""
+    text_field: str = "text"
+    """The field of a JSON record, or the Parquet column, that holds the text."""
+    skip_bad_lines: bool = False
+    """Skip and count records that cannot be read, instead of stopping."""
+    holdout: BelowOne = 0.0
+    """The share at the end of each source that is never trained on, for validation."""
+    data_cache: str | None = None
+    """Where tokenized text is kept. Unset is ~/.cache/titanlite."""
     local_batch_size: PositiveInt = 8
     """Rows in one forward pass on one rank."""
     global_batch_size: PositiveOrAuto = -1
@@ -133,6 +152,23 @@ class ActivationCheckpoint(Section):
     selective_ac_option: str = "2"
     """A number n recomputes every n-th block. "op" recomputes all but the costly operators.
     "experts" recomputes only the routed experts, or a dense block's feed-forward."""
+
+
+class Validation(Section):
+    enable: bool = False
+    """Measure the loss on held-out text."""
+    dataset: str = "c4_validation"
+    """As training.dataset. "holdout" is the part that training.holdout keeps back."""
+    dataset_path: str | None = None
+    """As training.dataset_path."""
+    local_batch_size: PositiveInt = 8
+    """Rows in one forward pass on one rank."""
+    seq_len: PositiveInt = 2048
+    """Tokens in a row."""
+    freq: PositiveInt = 10
+    """Steps between validations. There is also one after the first step and the last."""
+    steps: PositiveOrAuto = -1
+    """Forward passes on each rank in one validation. -1 reads all the text."""
 
 
 class Metrics(Section):
@@ -196,6 +232,7 @@ class Config(Section):
     training: Training = Training()
     parallelism: Parallelism = Parallelism()
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    validation: Validation = Validation()
     metrics: Metrics = Metrics()
     profiling: Profiling = Profiling()
     comm: Comm = Comm()

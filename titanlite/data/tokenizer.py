@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 import tiktoken
 import tokenizers
 
+from titanlite import hub
 from titanlite.config.load import read_json, read_text
 from titanlite.errors import UserError
 
@@ -74,6 +76,18 @@ class Tokenizer:
     def _identity(self) -> Any:
         raise NotImplementedError
 
+    def _byte_lengths(self) -> dict[int, int]:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _lengths(self) -> np.ndarray:
+        lengths = self._byte_lengths()
+        return np.array([lengths.get(token, 0) for token in range(self.vocab_size + 1)])
+
+    def byte_count(self, ids: np.ndarray) -> int:
+        """The bytes of text that these tokens stand for. Special tokens stand for none."""
+        return int(self._lengths.take(ids, mode="clip").sum())
+
     @functools.cached_property
     def fingerprint(self) -> str:
         described = json.dumps([self._identity(), self.opening, self.eos], sort_keys=True)
@@ -112,6 +126,9 @@ class Tiktoken(Tokenizer):
         ranks = {base64.b64encode(token).decode(): rank for token, rank in self.ranks.items()}
         return {"version": 1, "pattern": self.pattern, "ranks": ranks, "specials": self.specials}
 
+    def _byte_lengths(self) -> dict[int, int]:
+        return {rank: len(token) for token, rank in self.ranks.items()}
+
     def files(self) -> dict[str, str]:
         return {SAVED_TIKTOKEN: json.dumps(self._identity())}
 
@@ -142,10 +159,6 @@ class HuggingFace(Tokenizer):
         self.eos = eos
         self.inner.encode_special_tokens = True
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.inner.encode_special_tokens = True  # The library's own pickle forgets it.
-
     def _special(self, key: str, usual: Sequence[str]) -> int | None:
         named = self.settings.get(key)
         names = (
@@ -170,6 +183,17 @@ class HuggingFace(Tokenizer):
             described.get(part) for part in ("model", "normalizer", "pre_tokenizer", "added_tokens")
         ]
 
+    def _byte_lengths(self) -> dict[int, int]:
+        byte_level = "ByteLevel" in repr(self.inner.decoder) + repr(self.inner.pre_tokenizer)
+        lengths = {
+            i: len(token) if byte_level else len(re.sub(r"<0x..>|\u2581", " ", token).encode())
+            for token, i in self.inner.get_vocab().items()
+        }
+        added = self.inner.get_added_tokens_decoder().items()
+        return lengths | {
+            i: 0 if token.special else len(token.content.encode()) for i, token in added
+        }
+
     def files(self) -> dict[str, str]:
         names = {"bos_token": self.bos, "eos_token": self.eos}
         settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | self.settings
@@ -181,7 +205,7 @@ class HuggingFace(Tokenizer):
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """Load "bytes", a folder, a tokenizer.json or a tiktoken model file."""
+    """Load "bytes", a folder, a tokenizer.json, a tiktoken file or encoding, or a Hub model's."""
     path = Path(name).expanduser()
     if path == TORCHTITAN_DEFAULT and not path.exists():
         log.warning("%s does not exist, so the tokenizer is the built-in %r.", name, BUILT_IN)
@@ -189,6 +213,12 @@ def load_tokenizer(name: str) -> Tokenizer:
     if name.lower() == BUILT_IN:
         return Tiktoken(
             r"[\s\S]{1,64}", {bytes([n]): n for n in range(256)}, {"<|endoftext|>": 256}
+        )
+    if not path.exists() and name.lower() in tiktoken.list_encoding_names():
+        return _named_encoding(name.lower())
+    if not path.exists() and hub.is_hub_name(name):
+        path = hub.download_model(
+            name, ["tokenizer*.json", "tokenizer.model", "special_tokens_map.json"]
         )
     if path.is_dir():
         names = (SAVED_TIKTOKEN, "tokenizer.json", "tokenizer.model", "original/tokenizer.model")
@@ -199,13 +229,25 @@ def load_tokenizer(name: str) -> Tokenizer:
     if not path.exists():
         raise UserError(
             f"the tokenizer {name} does not exist. Give a folder, a tokenizer.json, a tiktoken "
-            f"model file or {BUILT_IN!r} (model.hf_assets_path in a config)."
+            f"model file or encoding, a Hub name or {BUILT_IN!r} (model.hf_assets_path in a config)."
         )
     if path.name == SAVED_TIKTOKEN:
         saved = read_json(path)
         ranks = {base64.b64decode(token): rank for token, rank in saved["ranks"].items()}
         return Tiktoken(saved["pattern"], ranks, saved["specials"])
     return HuggingFace(path) if path.suffix.lower() == ".json" else _read_tiktoken_model(path)
+
+
+def _named_encoding(name: str) -> Tiktoken:
+    try:
+        encoding = tiktoken.get_encoding(name)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"cannot fetch the tiktoken encoding {name} ({type(error).__name__}). With no network, "
+            "copy TIKTOKEN_CACHE_DIR from a machine that has it, or give a tokenizer.json."
+        ) from None
+    # tiktoken's README builds one encoding from another through these three attributes.
+    return Tiktoken(encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
 
 
 def _read_tiktoken_model(file: Path) -> Tiktoken:

@@ -64,6 +64,13 @@ def apply_fsdp(
             module.set_modules_to_backward_prefetch(earlier)
 
 
+def reshard(model: Decoder) -> None:
+    """Free the weights that a forward pass with no backward leaves gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def _expert_placement(mesh: DeviceMesh, weight: torch.nn.Parameter) -> Shard | None:
     """With more ranks than experts, splitting by expert would leave most ranks only padding."""
     ranks = mesh["shard"].size()

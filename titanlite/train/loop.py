@@ -11,13 +11,14 @@ from titanlite.data.loader import prefetched
 from titanlite.parallel.world import World
 from titanlite.train import records
 from titanlite.train.device import manual_gc
-from titanlite.train.feed import Feed
+from titanlite.train.feed import Feed, Position
 from titanlite.train.metrics import Metrics
 from titanlite.train.optimizer import lr_factor
 from titanlite.train.profiling import profiling
 from titanlite.train.start import announce, settle
 from titanlite.train.step import train_step
 from titanlite.train.trainee import build_trainee
+from titanlite.train.validation import validate
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def train(config: Config, world: World) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(records.claimed(folder, world))
         config = settle(config, world)
-        feed = Feed(config, world)
+        feed = Feed(config, world, Position())
         trainee = build_trainee(config, world)
         world.on_first(lambda: records.set_aside(folder, config))
         rates = announce(config, trainee, feed)
@@ -54,7 +55,12 @@ def train(config: Config, world: World) -> None:
                     ", ".join(report.non_finite) or "the loss",
                 )
             extra = {"lr": lr, "data_s": data_s, "skipped": not report.finite}
-            metrics.record(step, report, time.perf_counter() - start, extra)
+            extra["tokens"] = feed.after(step).tokens
+            seconds = time.perf_counter() - start
+            due = step % config.validation.freq == 0 or step in (1, steps[-1])
+            if config.validation.enable and due:
+                extra |= validate(trainee, feed, config.validation.local_batch_size)
+            metrics.record(step, report, seconds, extra)
             after_step(step)
             if step == steps.start:
                 world.set_timeout(config.comm.train_timeout_seconds)

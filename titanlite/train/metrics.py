@@ -1,6 +1,7 @@
 """A step's report becomes a line of metrics.jsonl, a console line, and dashboard points."""
 
 import contextlib
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from titanlite.train.console import Console
 from titanlite.train.device import GIB, peak_memory, total_memory
 from titanlite.train.report import Report
 
+log = logging.getLogger(__name__)
+
 # torchtitan's tags. Any other number is logged under its name in metrics.jsonl.
 TAGS = {
     "loss": "loss_metrics/global_avg_loss",
@@ -21,6 +24,8 @@ TAGS = {
     "tokens_per_s": "throughput(tps)",
     "mfu": "mfu(%)",
     "tokens": "n_tokens_seen",
+    "validation_loss": "validation_metrics/loss",
+    "validation_bits_per_byte": "validation_metrics/bits_per_byte",
     "step_s": "time_metrics/end_to_end(s)",
     "data_s": "time_metrics/data_loading(s)",
     "peak_memory_gib": "memory/max_active(GiB)",
@@ -69,7 +74,6 @@ class Metrics(contextlib.ExitStack):
             "loss": report.loss,
             "grad_norm": report.grad_norm,
             **extra,
-            "tokens": step * self.rates.tokens_per_step,
             **self._speed(seconds),
             "peak_memory_gib": active / GIB,
             "reserved_memory_gib": reserved / GIB,
@@ -86,6 +90,16 @@ class Metrics(contextlib.ExitStack):
         self.recent.append(line)
         if shown:
             self._show(line)
+        if validation := {
+            key: value for key, value in line.items() if key.startswith("validation_")
+        }:
+            values = (
+                f"{key.removeprefix('validation_')}: {value:7.4f}"
+                for key, value in validation.items()
+            )
+            log.info("validate step: %2d  %s", step, "  ".join(values))
+            if not shown:
+                self._publish({"step": step, **validation})
 
     def _speed(self, seconds: float) -> dict[str, float]:
         tokens_per_s = self.rates.tokens_per_step / self.world.layout.ranks / seconds

@@ -70,6 +70,8 @@ def announce(config: Config, trainee: Trainee, feed: Feed) -> Rates:
         f"Step: {batching.rows} rows of {training.seq_len} tokens; on each rank "
         f"{batching.accumulation} x {batching.microbatch} rows"
     )
+    for line in feed.corpus.describe():
+        log.info("Data: %s", line)
     if batching.microbatch != training.local_batch_size:
         log.warning(
             f"training.local_batch_size is lowered to {batching.microbatch} to keep that global batch."

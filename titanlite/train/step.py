@@ -26,7 +26,7 @@ def forward_backward(trainee: Trainee, batch: Batch, notes: Mapping[str, float])
     tally = Tally()
     total = torch.zeros((), dtype=torch.float64, device=trainee.world.device)
     for microbatch in batch.microbatches:
-        loss = _forward(trainee, microbatch.to(trainee.world.device), batch, tally)
+        loss = forward(trainee, microbatch.to(trainee.world.device), batch, tally)
         loss.backward()
         total += loss.detach()
     return measure(trainee, total, tally, notes)
@@ -38,7 +38,7 @@ def update(trainee: Trainee, measured: Measured, lr: float, gradient_scale: floa
         router.rebalance(measured.counts(layer))
 
 
-def _forward(trainee: Trainee, part: Microbatch, batch: Batch, tally: Tally) -> Tensor:
+def forward(trainee: Trainee, part: Microbatch, batch: Batch, tally: Tally) -> Tensor:
     # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
     weights = 1 / batch.tokens, 1 / batch.rows
     context = Context(trainee.kernels, part.positions, part.documents, *weights, tally)

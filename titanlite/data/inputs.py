@@ -1,0 +1,75 @@
+"""From the files, folders and globs that a user names to a sorted list of files."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from titanlite.errors import UserError
+
+log = logging.getLogger(__name__)
+
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+TEXT_FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".parquet")
+TOKEN_FORMATS = (".npy", ".bin")
+MANIFEST = "manifest.json"
+
+
+def file_format(file: Path | str) -> str:
+    """The lower-case extension under any compression's."""
+    stem, extension = os.path.splitext(os.fspath(file).lower())
+    return os.path.splitext(stem)[1] if extension in COMPRESSIONS else extension
+
+
+def find_files(inputs: Sequence[str]) -> list[Path]:
+    """A folder gives its files of known formats. A file that is named or matched is always taken."""
+    found: dict[Path, None] = {}
+    for name in map(os.path.expanduser, inputs):
+        if not os.path.exists(name) and os.path.exists(f"{name}.idx"):
+            name += ".bin"  # Megatron names its pairs without the extension.
+        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+        if not matches:
+            raise UserError(f"{name} matches no file. Paths are relative to {Path.cwd()}.")
+        for path in map(Path, matches):
+            if path.is_dir():
+                found |= dict.fromkeys(() if "**" in name else _in_folder(path))
+            else:
+                found[path.with_suffix(".bin") if path.suffix == ".idx" else path] = None
+    if not found:
+        formats = ", ".join(TEXT_FORMATS + TOKEN_FORMATS)
+        raise UserError(
+            f"{', '.join(inputs)} has no file of a known format ({formats}). To read other files "
+            "as plain text, name them with a glob, such as 'src/**/*.py'."
+        )
+    return list(found)
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    files = sorted(_walk(folder, set()))
+    known = [file for file in files if file_format(file) in TEXT_FORMATS + TOKEN_FORMATS]
+    if any(file_format(file) in TOKEN_FORMATS for file in known):
+        text = [file for file in known if file_format(file) in TEXT_FORMATS]
+        if text:
+            raise UserError(
+                f"{folder} holds both tokens and text ({text[0].name}). Choose with a glob."
+            )
+    taken = set(known)
+    if known and (others := [f for f in files if f not in taken and f.suffix != ".idx"]):
+        log.warning(
+            "%d file(s) in %s have no known format and are left out, such as %s.",
+            len(others),
+            folder,
+            others[0].name,
+        )
+    return known
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follow links, each folder once. Hidden entries and prepared shards are not text."""
+    if folder.resolve() in seen or (folder / ".prepare.lock").exists():
+        return
+    seen.add(folder.resolve())
+    for entry in sorted(folder.iterdir()):
+        if not entry.name.startswith("."):
+            yield from _walk(entry, seen) if entry.is_dir() else [entry]

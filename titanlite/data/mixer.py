@@ -1,0 +1,67 @@
+"""Which source each row comes from: a fixed pattern, in which no source is ever a row off its share."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from titanlite.errors import UserError
+
+MAX_PERIOD = 100_000
+
+
+def quotas(weights: Sequence[float]) -> list[int]:
+    """Rows per period for each source: exact if the weights allow, and else to 1 in 100,000."""
+    exact = [Fraction(repr(float(weight))) for weight in weights]
+    shares = [weight / sum(exact) for weight in exact]
+    period = min(math.lcm(*(share.denominator for share in shares)), MAX_PERIOD)
+    counts = [int(share * period) for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda i: counts[i] - shares[i] * period)
+    for index in by_remainder[: period - sum(counts)]:
+        counts[index] += 1
+    if 0 in counts:
+        raise UserError(
+            f"the weight {weights[counts.index(0)]} in training.sources is under 1 in {MAX_PERIOD:,} "
+            "of the total, so it would get no row. Raise it, or remove the source."
+        )
+    return counts
+
+
+class Mixer:
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.quotas = np.array(quotas(weights))
+        self.sources, self.ordinals = _pattern(self.quotas.tolist())
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's source, and how many earlier rows that source gave."""
+        periods, places = np.divmod(rows, len(self.sources))
+        sources = self.sources[places]
+        return sources, periods * self.quotas[sources] + self.ordinals[places]
+
+    def counts(self, rows: int) -> list[int]:
+        """How many of the first `rows` rows each source gives."""
+        periods, rest = divmod(rows, len(self.sources))
+        return (
+            periods * self.quotas + np.bincount(self.sources[:rest], minlength=len(self.quotas))
+        ).tolist()
+
+
+def _pattern(quotas: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Earliest deadline first, among the sources that are not ahead of their share."""
+    period = sum(quotas)
+    given = [0] * len(quotas)
+    waiting = [(0, source) for source in range(len(quotas))]
+    ready: list[tuple[int, int]] = []
+    pattern = []
+    for place in range(period):
+        while waiting and waiting[0][0] <= place:
+            source = heapq.heappop(waiting)[1]
+            heapq.heappush(ready, (-(-(given[source] + 1) * period // quotas[source]), source))
+        source = heapq.heappop(ready)[1]
+        pattern.append((source, given[source]))
+        given[source] += 1
+        heapq.heappush(waiting, (given[source] * period // quotas[source], source))
+    sources, ordinals = np.array(pattern).T
+    return sources, ordinals

@@ -1,0 +1,235 @@
+"""Text to token shards: on every core, resumable, and the same bytes for any worker count.
+
+One thread reads and writes in order, and the others tokenize. Both tokenizer libraries release the
+interpreter's lock while they work.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+import rich.console
+import rich.status
+
+from titanlite.config.load import read_json
+from titanlite.data import manifest
+from titanlite.data.inputs import MANIFEST
+from titanlite.data.pieces import Piece, pieces
+from titanlite.data.readers import Skipped, TextOptions, read_documents
+from titanlite.data.tokenizer import Tokenizer
+from titanlite.errors import UserError
+from titanlite.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+SHARD_TOKENS = 2**27
+BATCH_CHARS = 2**18
+JOURNAL = "progress.json"
+COUNTS = ("documents", "tokens", "text_bytes", "skipped_lines")
+
+
+class _Batch(NamedTuple):
+    items: list[Piece | Skipped]
+    resume_at: tuple[int, int]
+    """The file, and the number of its items, that come after this batch."""
+
+
+def signature(files: Sequence[Path], tokenizer: Tokenizer, options: TextOptions) -> str:
+    """Changes whenever preparing these files could give other tokens."""
+    digest = hashlib.sha256(
+        repr((manifest.VERSION, tokenizer.fingerprint, dataclasses.astuple(options))).encode()
+    )
+    for file in files:
+        try:
+            stat = file.stat()
+        except OSError as error:
+            raise UserError(f"cannot read {file}: {error.strerror}. Check the path.") from None
+        digest.update(
+            repr((str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode()
+        )
+    return digest.hexdigest()[:24]
+
+
+def prepare(
+    files: Sequence[Path],
+    out: Path,
+    tokenizer: Tokenizer,
+    options: TextOptions,
+    workers: int | None = None,
+    shard_tokens: int = SHARD_TOKENS,
+) -> dict[str, Any]:
+    """Write shards to `out`, or finish doing so, and return their manifest, which is written last."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        if not (out / JOURNAL).exists() and any(not p.name.startswith(".") for p in out.iterdir()):
+            raise UserError(f"{out} already holds other files. Choose an empty folder.")
+        with filelock.FileLock(out / ".prepare.lock"):
+            journal = _open_journal(out, f"{signature(files, tokenizer, options)}/{shard_tokens}")
+            if not (out / MANIFEST).exists():
+                _write_shards(
+                    files, out, tokenizer, options, workers or _cores(), shard_tokens, journal
+                )
+                tokenizer.save(out / "tokenizer")
+                manifest.write(out, tokenizer, {key: journal[key] for key in (*COUNTS, "shards")})
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {out}: {error.strerror}. Once that is fixed, the same command continues."
+        ) from None
+    return manifest.read(out)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _open_journal(out: Path, job: str) -> dict[str, Any]:
+    if (out / JOURNAL).exists():
+        journal = read_json(out / JOURNAL)
+        if journal.get("job") == job:
+            return journal
+        if (out / MANIFEST).exists():
+            raise UserError(
+                f"{out} holds shards of other files or settings. Choose another folder, or delete it."
+            )
+        if journal.get("shards"):
+            log.warning("The inputs have changed since %s was begun, so it is begun again.", out)
+        for stale in out.glob(f"shard-*{manifest.SUFFIX}"):
+            stale.unlink()
+    journal = {"job": job, "resume_at": [0, 0], "shards": [], **dict.fromkeys(COUNTS, 0)}
+    write_atomically(out / JOURNAL, json.dumps(journal))
+    return journal
+
+
+def _write_shards(
+    files: Sequence[Path],
+    out: Path,
+    tokenizer: Tokenizer,
+    options: TextOptions,
+    workers: int,
+    shard_tokens: int,
+    journal: dict[str, Any],
+) -> None:
+    if journal["shards"]:
+        log.info("Continuing after %d finished shard(s).", len(journal["shards"]))
+    with (
+        _progress(len(files)) as show,
+        contextlib.closing(
+            _tokenized(
+                _batches(files, tokenizer, options, *journal["resume_at"]), tokenizer, workers
+            )
+        ) as results,
+    ):
+        # A shard ends with a batch, so a restart forms the same batches and writes the same bytes.
+        for head in results:
+            name = f"shard-{len(journal['shards']):05d}{manifest.SUFFIX}"
+            digest, count = hashlib.sha256(), 0
+            with (out / name).open("wb") as shard:
+                for batch, tokens in itertools.chain([head], results):
+                    shard.write(tokens.data)
+                    digest.update(tokens.data)
+                    count += len(tokens)
+                    _count(journal, batch, len(tokens))
+                    show(journal)
+                    if count >= shard_tokens:
+                        break
+                shard.flush()
+                os.fsync(shard.fileno())
+            journal["shards"].append({"file": name, "tokens": count, "sha256": digest.hexdigest()})
+            write_atomically(out / JOURNAL, json.dumps(journal))
+    if not journal["tokens"]:
+        more = f" and {len(files) - 1} more" * (len(files) > 1)
+        raise UserError(
+            f"there is no text in {files[0]}{more} ({journal['skipped_lines']} lines skipped)."
+        )
+
+
+def _count(journal: dict[str, Any], batch: _Batch, tokens: int) -> None:
+    journal["tokens"] += tokens
+    journal["resume_at"] = batch.resume_at
+    for item in batch.items:
+        if isinstance(item, Skipped):
+            journal["skipped_lines"] += 1
+            if journal["skipped_lines"] <= 5:
+                log.warning("Skipping %s.", item.why)
+        else:
+            journal["documents"] += item.last
+            journal["text_bytes"] += (
+                len(item.text) if item.text.isascii() else len(item.text.encode())
+            )
+
+
+def _batches(
+    files: Sequence[Path], tokenizer: Tokenizer, options: TextOptions, first_file: int, done: int
+) -> Iterator[_Batch]:
+    items: list[Piece | Skipped] = []
+    size = 0
+    for index in range(first_file, len(files)):
+        stream = enumerate(pieces(read_documents(files[index], options), tokenizer), 1)
+        for number, item in itertools.islice(stream, done if index == first_file else 0, None):
+            items.append(item)
+            size += len(item[0]) + 16
+            if size >= BATCH_CHARS:
+                yield _Batch(items, (index, number))
+                items, size = [], 0
+    if items:
+        yield _Batch(items, (len(files), 0))
+
+
+def _tokenized(batches: Iterator[_Batch], tokenizer: Tokenizer, workers: int) -> Any:
+    """Yield each batch with its tokens, in order, with a bounded number under way."""
+    dtype = manifest.dtype_for(tokenizer.vocab_size)
+    opening, closing = np.array(tokenizer.opening, dtype), np.array([tokenizer.eos], dtype)
+
+    def encode(batch: _Batch) -> tuple[_Batch, np.ndarray]:
+        texts = [item for item in batch.items if isinstance(item, Piece)]
+        parts = [np.empty(0, dtype)]
+        for piece, ids in zip(texts, tokenizer.encode_batch([p.text for p in texts]), strict=True):
+            parts += [opening] * piece.first + [ids] + [closing] * piece.last
+        return batch, np.concatenate(parts, dtype=dtype, casting="unsafe")
+
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers are the parallelism.
+    running: collections.deque[Future[Any]] = collections.deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for batch in batches:
+            running.append(pool.submit(encode, batch))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+@contextlib.contextmanager
+def _progress(files: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A live line on a terminal, and otherwise a log line every half minute."""
+    status = rich.status.Status("Tokenizing", console=rich.console.Console(stderr=True))
+    live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    start = shown = time.monotonic()
+
+    def show(journal: dict[str, Any]) -> None:
+        nonlocal shown
+        now = time.monotonic()
+        text = (
+            f"Tokenizing file {min(journal['resume_at'][0] + 1, files):,} of {files:,}: "
+            f"{journal['text_bytes'] / 1e6:,.0f} MB, {journal['tokens']:,} tokens, {now - start:.0f} s"
+        )
+        if live:
+            status.update(text)
+        elif now - shown > 30:
+            shown = now
+            log.info(text)
+
+    with status if live else contextlib.nullcontext():
+        yield show

@@ -1,0 +1,51 @@
+"""Token files joined end to end."""
+
+import bisect
+import copy
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from titanlite.data.token_files import TokenFile, mapped
+from titanlite.errors import UserError
+
+
+class Stream:
+    def __init__(self, files: Sequence[TokenFile], fingerprint: str, vocab_size: int) -> None:
+        self.files = [file for file in files if file.tokens]
+        self.fingerprint, self.vocab_size = fingerprint, vocab_size
+        self.starts = [0, *itertools.accumulate(file.tokens for file in self.files)]
+        self.span = range(self.starts[-1])
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    def __getitem__(self, part: slice) -> "Stream":
+        cut = copy.copy(self)
+        cut.span = self.span[part]
+        return cut
+
+    def rows(self, seq_len: int) -> int:
+        """A row's last token, which is only a label, is also the next row's first."""
+        return max(0, len(self) - 1) // seq_len
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        at = self.span[start]
+        while len(out):
+            index = bisect.bisect_right(self.starts, at) - 1
+            file, offset = self.files[index], at - self.starts[index]
+            ids = mapped(file)[offset : offset + len(out)]
+            out[: len(ids)] = ids
+            check_ids(out[: len(ids)], file, self.vocab_size)
+            out, at = out[len(ids) :], at + len(ids)
+
+
+def check_ids(ids: np.ndarray, file: TokenFile, vocab_size: int) -> None:
+    """On a GPU a bad id would be an assert in the embedding, with no hint of where it came from."""
+    low, high = int(ids.min()), int(ids.max())
+    if low < 0 or high >= vocab_size:
+        raise UserError(
+            f"{file.path} holds the token id {low if low < 0 else high}, outside the model's "
+            f"vocabulary of {vocab_size}. Check its tokenizer, or raise model.args.vocab_size."
+        )

@@ -1,0 +1,134 @@
+"""Files of token ids, read in place: our shards, .npy, Megatron, llm.c and nanoGPT."""
+
+import functools
+import hashlib
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from titanlite.errors import UserError
+
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents
+MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+LLMC_HEADER_BYTES = 1024  # 256 int32: magic, version, tokens, then zeros
+LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+SAMPLES, SAMPLE_TOKENS = 16, 4096
+
+
+class TokenFile(NamedTuple):
+    path: Path
+    dtype: np.dtype
+    offset: int
+    tokens: int
+
+    def check_size(self) -> "TokenFile":
+        expected = self.offset + self.tokens * self.dtype.itemsize
+        found = f"has {self.path.stat().st_size:,}" if self.path.exists() else "is missing"
+        if found != f"has {expected:,}":
+            raise UserError(
+                f"{self.path} should have {expected:,} bytes, and {found}. Copy or prepare it again."
+            )
+        return self
+
+    def sample(self) -> np.ndarray:
+        """Evenly spaced runs, the first and last included. A small file is taken whole."""
+        ids = mapped(self)
+        if self.tokens <= 256 * SAMPLE_TOKENS:
+            return ids
+        starts = np.linspace(0, self.tokens - SAMPLE_TOKENS, SAMPLES, dtype=np.int64)
+        return np.concatenate([ids[start : start + SAMPLE_TOKENS] for start in starts])
+
+    def fingerprint(self) -> str:
+        return f"{self.tokens}:{hashlib.sha256(self.sample().astype('<i8').tobytes()).hexdigest()}"
+
+
+def mapped(file: TokenFile) -> np.ndarray:
+    try:
+        stat = os.stat(file.check_size().path)
+        return _map(file, stat.st_ino, stat.st_mtime_ns)
+    except OSError as error:
+        raise UserError(f"cannot read {file.path}: {error.strerror}.") from None
+
+
+@functools.lru_cache(maxsize=256)  # Each map holds a file descriptor, and a corpus has thousands.
+def _map(file: TokenFile, *version: int) -> np.ndarray:
+    return np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.tokens,)))
+
+
+def open_token_file(path: Path) -> TokenFile:
+    try:
+        if path.suffix.lower() == ".npy":
+            return _npy(path).check_size()
+        if path.suffix.lower() != ".bin":
+            raise UserError(
+                f"{path} is not a plain .npy or .bin, and is among files that are. Name it apart."
+            )
+        indexes = [
+            index for suffix in (".idx", ".IDX") if (index := path.with_suffix(suffix)).exists()
+        ]
+        return (_megatron(path, indexes[0]) if indexes else _llmc_or_nanogpt(path)).check_size()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _npy(path: Path) -> TokenFile:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError):
+        raise UserError(
+            f"{path} is cut off, or is not a plain array. Save token ids with numpy.save."
+        ) from None
+    if (
+        not isinstance(array, np.memmap)
+        or array.dtype.kind not in "iu"
+        or not array.flags.c_contiguous
+    ):
+        raise UserError(f"{path} should hold integer token ids, in C order. Save it again.")
+    return TokenFile(path, array.dtype, array.offset, array.size)
+
+
+def _megatron(path: Path, index: Path) -> TokenFile:
+    """Sequences lie end to end in the .bin, so the last one's place gives the total."""
+    with index.open("rb") as stream:
+        try:
+            magic, version, code, sequences, _ = MEGATRON_HEADER.unpack(
+                stream.read(MEGATRON_HEADER.size)
+            )
+            if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
+                raise UserError(f"{index} is not a version 1 Megatron index of integer tokens.")
+            dtype = np.dtype(MEGATRON_DTYPES[code])
+            if not sequences:
+                return TokenFile(path, dtype, 0, 0)
+            stream.seek(MEGATRON_HEADER.size + 4 * (sequences - 1))
+            (length,) = struct.unpack("<i", stream.read(4))
+            stream.seek(MEGATRON_HEADER.size + 4 * sequences + 8 * (sequences - 1))
+            (pointer,) = struct.unpack("<q", stream.read(8))
+        except (struct.error, OverflowError, ValueError):
+            raise UserError(f"{index} is cut off. Copy it again.") from None
+    return TokenFile(path, dtype, 0, pointer // dtype.itemsize + length)
+
+
+def _llmc_or_nanogpt(path: Path) -> TokenFile:
+    with path.open("rb") as stream:
+        head = stream.read(LLMC_HEADER_BYTES)
+    magic, version, tokens = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+    if (magic, version) in LLMC_DTYPES:
+        return TokenFile(path, np.dtype(LLMC_DTYPES[magic, version]), LLMC_HEADER_BYTES, tokens)
+    if 20240000 < magic < 20250000 and not any(head[16:]):
+        raise UserError(
+            f"{path} has an llm.c header ({magic}, version {version}) that is not one of training tokens."
+        )
+    # nanoGPT writes bare uint16. Wider ids read that way would have a 0 or 1 in every other place.
+    halves = np.frombuffer(head[: len(head) // 2 * 2], "<u2")[1::2]
+    if (
+        len(halves) >= 32
+        and halves.max() <= 3 < np.frombuffer(head[: len(head) // 2 * 2], "<u2").max()
+    ):
+        raise UserError(
+            f"{path} has no header and looks wider than uint16. Put its .idx beside it, or save it as .npy."
+        )
+    return TokenFile(path, np.dtype("<u2"), 0, -(-path.stat().st_size // 2))

@@ -1,18 +1,45 @@
-"""titanlite's public API. Everything in the submodules is internal."""
+"""titanlite's public API. Everything in the submodules is internal.
 
-from pathlib import Path as _Path
+Importing it does not load PyTorch.
+"""
+
+from __future__ import annotations
+
+import typing as _typing
 
 from titanlite.config.load import load_config
-from titanlite.config.schema import Config as _Config
+from titanlite.models.register import register_family
+
+if _typing.TYPE_CHECKING:
+    from os import PathLike
+    from pathlib import Path
+
+    import torch
+
+    from titanlite.config.schema import Config
 
 __version__ = "0.1.0"
-__all__ = ["load_config", "run"]
+__all__ = ["load_config", "load_model", "register_family", "run"]
 
 
-def run(config: _Config) -> _Path:
+def run(config: Config) -> Path:
     """Train as `titanlite train` does, and return the run folder."""
     from titanlite.output import configure_logging
     from titanlite.tools.launch import launch
 
     configure_logging()
     return launch(config)
+
+
+def load_model(
+    model: str | PathLike[str], dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
+) -> torch.nn.Module:
+    """Load a run folder, a checkpoint, a Hugging Face folder or a Hub name, by default in fp32.
+
+    The result maps tokens [batch, seq] to logits [batch, seq, vocabulary].
+    """
+    import torch
+
+    from titanlite.tools.model import load, open_stored
+
+    return load(open_stored(model), dtype or torch.float32, device)

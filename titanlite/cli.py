@@ -48,6 +48,29 @@ def _prepare(args: argparse.Namespace) -> None:
     )
 
 
+def _export(args: argparse.Namespace) -> None:
+    from titanlite.tools.export import export_command
+
+    export_command(args.model, args.out, args.dtype)
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from titanlite.data.readers import TextOptions
+    from titanlite.tools.evaluate import evaluate
+
+    options = TextOptions(args.text_field, args.skip_bad_lines)
+    evaluate(args.model, args.inputs, options, args.seq_len, args.dtype, args.json)
+
+
+def _generate(args: argparse.Namespace) -> None:
+    if not (0 <= args.temperature < float("inf") and 0 < args.top_p <= 1):
+        raise UserError("--temperature should be 0 or more, and --top-p above 0 and at most 1.")
+    from titanlite.tools.generate import Sampling, generate
+
+    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
+    generate(args.model, args.prompt, args.max_new_tokens, sampling, args.dtype)
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text} should be a positive whole number")
@@ -109,6 +132,46 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_argument("--workers", type=_positive, help="tokenizer threads (default: all cores)")
     prepare.add_argument("--part", metavar="I/N", help="prepare only part I of N, counted from 0")
     prepare.add_argument("--shard-tokens", type=_positive, help="tokens a shard (default: 2^27)")
+
+    export = add("export", _export, "Write a model as a Hugging Face folder.")
+    evaluate = add("eval", _eval, "Measure loss, perplexity and bits per byte on some text.")
+    generate = add("generate", _generate, "Print the continuation of a prompt.")
+    for command in (export, evaluate, generate):
+        command.add_argument(
+            "model",
+            metavar="MODEL",
+            help="a run folder, a checkpoint, a Hugging Face folder or a Hub name",
+        )
+    for command in (evaluate, generate):
+        command.add_argument(
+            "--dtype",
+            choices=("float32", "bfloat16"),
+            help="default: bfloat16 on a GPU, else float32",
+        )
+    export.add_argument("out", type=Path, metavar="OUT_DIR", help="a new or empty folder")
+    export.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="default: float32",
+    )
+    _add_text_arguments(evaluate)
+    evaluate.add_argument("--seq-len", type=_positive, help="default: as trained, or 2048")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    generate.add_argument(
+        "--max-new-tokens", type=_positive, default=200, metavar="N", help="default: 200"
+    )
+    generate.add_argument(
+        "--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default: 0.8)"
+    )
+    generate.add_argument(
+        "--top-k", type=_positive, metavar="K", help="sample among the K likeliest tokens"
+    )
+    generate.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="or among those that sum to P"
+    )
+    generate.add_argument("--seed", type=int, help="repeat a sample")
     return parser
 
 

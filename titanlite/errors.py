@@ -1,4 +1,4 @@
-"""The one exception that is the user's to fix. The command line prints it without a traceback."""
+"""Errors that are the user's to act on. The command line prints them without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """A mistake in a config, a file or the machine's set-up. The message names the remedy."""
+
+    status = 2
+
+
+class RunFailure(UserError):
+    """A run that started well cannot go on, for a reason that the message explains."""
+
+    status = 1
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

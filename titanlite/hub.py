@@ -1,6 +1,7 @@
 """The Hugging Face Hub, with its failures put in words."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,8 +32,14 @@ def reaching(name: str, offline_advice: str) -> Iterator[None]:
     except Exception as error:  # Which library's errors these are depends on the client's version.
         reason = (str(error).splitlines() or [type(error).__name__])[0][:200]
         raise UserError(
-            f"cannot fetch {name} from the Hugging Face Hub: {reason}\nWith no network, {offline_advice}"
+            f"cannot fetch {name} from the Hugging Face Hub: {reason}\nWith no network, "
+            f"{offline_advice}"
         ) from None
+
+
+@functools.cache
+def model_config(name: str) -> Path:
+    return download_model(name, ["config.json"])
 
 
 def download_model(name: str, patterns: Sequence[str]) -> Path:

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from titanlite.errors import UserError
 
-USER_ERROR_EXIT = 2
-
 
 class _Handler(logging.Handler):
     def __init__(self, info_to_stdout: bool, prefix: str) -> None:
@@ -52,7 +50,7 @@ def report_error(error: UserError) -> int:
         print(
             "error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr, flush=True
         )
-    return USER_ERROR_EXIT
+    return error.status
 
 
 def _first_to_say(message: str) -> bool:

@@ -18,11 +18,12 @@ from titanlite.train.device import determinism
 from titanlite.train.step import forward_backward, train_step
 from titanlite.train.trainee import build_trainee
 
-FAMILIES = ["llama3", "deepseek_v3", "gpt_oss"]
-MOE_FAMILIES = ["deepseek_v3", "gpt_oss"]
+FAMILIES = ["llama3", "deepseek_v3", "gpt_oss", "qwen3"]
+MOE_FAMILIES = ["deepseek_v3", "gpt_oss", "qwen3"]
 SMALL = {
     "llama3": {"hidden_dim": 48},
     "deepseek_v3": {"hidden_dim": 48, "moe_inter_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 24},
+    "qwen3": {"head_dim": 8, "moe_inter_dim": 16},
     "gpt_oss": {"head_dim": 8, "moe_inter_dim": 16, "sliding_window": 5},
 }
 EOS = 7
@@ -41,6 +42,8 @@ def flags(family, *more):
         "--lr_scheduler.warmup_steps=2",
         "--metrics.no-enable-tensorboard",
         "--validation.no-enable",
+        "--checkpoint.no-enable",
+        "--job.sample_prompt=None",
         "--debug.deterministic",
         "--debug.seed=1",
         *more,

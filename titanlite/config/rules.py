@@ -48,7 +48,7 @@ def conflicts(config: Config) -> Iterator[str]:
 
 def idle_keys(config: Config, has_experts: bool, on_gpu: bool, ranks: int) -> list[str]:
     """Name the keys that were changed from their defaults and do nothing in this job, and why."""
-    profiling = config.profiling
+    profiling, checkpoint = config.profiling, config.checkpoint
     reasons = {
         "the model has no experts": (not has_experts, ["moe.", "debug.moe_force_load_balance"]),
         "there is no GPU": (
@@ -63,6 +63,29 @@ def idle_keys(config: Config, has_experts: bool, on_gpu: bool, ranks: int) -> li
         "debug.deterministic is off": (
             not config.debug.deterministic,
             ["debug.deterministic_warn_only"],
+        ),
+        "checkpoints are not saved": (
+            not checkpoint.enable or checkpoint.load_only,
+            [
+                f"checkpoint.{k}"
+                for k in ("interval", "keep_", "async_", "enable_first", "last_", "export_")
+            ]
+            + ["job.sample_prompt"]
+            + ["checkpoint.folder", "checkpoint.load_only"] * (not checkpoint.enable),
+        ),
+        "the last save is a full one": (
+            checkpoint.enable
+            and not checkpoint.last_save_model_only
+            and not checkpoint.last_save_in_hf,
+            ["checkpoint.export_dtype"],
+        ),
+        "there is no initial load": (
+            not checkpoint.initial_load_path and not checkpoint.initial_load_in_hf,
+            ["checkpoint.initial_load_model_only"],
+        ),
+        "training.spike_factor is unset": (
+            not config.training.spike_factor,
+            ["training.spike_window"],
         ),
         "validation is off": (not config.validation.enable, ["validation."]),
         "TensorBoard is off": (not config.metrics.enable_tensorboard, ["metrics.save_"]),

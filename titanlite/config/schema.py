@@ -36,13 +36,17 @@ class Job(Section):
     """Print the resolved config at start-up."""
     save_config_file: str | None = None
     """Also write the resolved config as JSON to this file in the run folder."""
+    time_limit_minutes: PositiveFloat | None = None
+    """Save and exit after the first step that starts this long after the launch."""
+    sample_prompt: str | None = None
+    """When the run is complete, print the last checkpoint's continuation of this text."""
 
 
 class Model(Section):
     name: str = "llama3"
     """The model family."""
     flavor: str = "debugmodel"
-    """A preset's name, or the path of a Hugging Face folder or config.json."""
+    """A preset's name, or the path of a Hugging Face folder or config.json, or a Hub name."""
     args: dict[str, Any] = {}
     """Overrides of the flavor's shape, such as n_layers. See docs/models.md."""
     hf_assets_path: str = "./tests/assets/tokenizer"
@@ -124,6 +128,12 @@ class Training(Section):
     """The step to train up to."""
     max_norm: PositiveFloat = 1.0
     """Gradients are clipped to this global norm."""
+    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """Skip a step whose gradient norm is over this many times the recent median. Unset is off."""
+    spike_window: PositiveInt = 100
+    """The steps that make that median. Judging starts when half of them have been taken."""
+    max_skipped_steps: PositiveInt = 5
+    """Stop the run after this many skipped steps in a row."""
     dtype: Precision = "float32"
     """The dtype of weights, gradients and optimizer state."""
     mixed_precision_param: Precision | None = None
@@ -152,6 +162,40 @@ class ActivationCheckpoint(Section):
     selective_ac_option: str = "2"
     """A number n recomputes every n-th block. "op" recomputes all but the costly operators.
     "experts" recomputes only the routed experts, or a dense block's feed-forward."""
+
+
+class Checkpoint(Section):
+    enable: bool = False
+    """Save checkpoints, and resume from the newest whole one."""
+    folder: str = "checkpoint"
+    """Where they go, in the run folder."""
+    interval: PositiveInt = 500
+    """Steps between saves. The last step is always saved."""
+    keep_latest_k: NonNegativeInt = 10
+    """How many to keep. 0 keeps all."""
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
+    """Copy the state to host memory, plain or pinned, and write it while training goes on."""
+    enable_first_step_checkpoint: bool = False
+    """Also save after step 1, to find a bad folder early."""
+    last_save_model_only: bool = False
+    """The last step saves only weights, in export_dtype. The run then cannot be extended."""
+    last_save_in_hf: bool = False
+    """Also export the last step for Hugging Face, in export_dtype, as step-N-hf."""
+    export_dtype: Literal["float16", "bfloat16", "float32"] = "float32"
+    """The dtype of those two."""
+    load_step: PositiveOrAuto = -1
+    """The step to resume from. -1 is the newest whole one."""
+    load_only: bool = False
+    """Load, but never save."""
+    initial_load_path: str | None = None
+    """With no checkpoint to resume, start from this run folder, checkpoint (ours or torchtitan's),
+    Hugging Face folder or Hub name."""
+    initial_load_model_only: bool = True
+    """Take only its weights. If false, also its optimizer, step and position in the data."""
+    initial_load_in_hf: bool = False
+    """With no initial_load_path, start from the weights at model.hf_assets_path."""
+    allow_new_data: bool = False
+    """Resume although the corpus, tokenizer, seed or row length has changed, from the first row."""
 
 
 class Validation(Section):
@@ -232,6 +276,7 @@ class Config(Section):
     training: Training = Training()
     parallelism: Parallelism = Parallelism()
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    checkpoint: Checkpoint = Checkpoint()
     validation: Validation = Validation()
     metrics: Metrics = Metrics()
     profiling: Profiling = Profiling()

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pydantic
 
+from titanlite import hub
 from titanlite.config import keys
 from titanlite.config.load import explain, read_json
 from titanlite.config.schema import Model
 from titanlite.errors import UserError, did_you_mean
-from titanlite.models import deepseek_v3, gpt_oss, hf, llama3
+from titanlite.models import deepseek_v3, gpt_oss, hf, llama3, qwen3
 from titanlite.models.family import Family, Json
 from titanlite.nn.shape import Shape
 
-FAMILIES = {family.name: family for family in (llama3.FAMILY, deepseek_v3.FAMILY, gpt_oss.FAMILY)}
+FAMILIES = {module.FAMILY.name: module.FAMILY for module in (llama3, deepseek_v3, gpt_oss, qwen3)}
 MASKING_SUFFIX = re.compile(r"_(flex|varlen)(_attn)?$")
 
 
@@ -29,8 +30,8 @@ def resolve(model: Model) -> tuple[Family, Shape]:
     preset, masked = MASKING_SUFFIX.subn("", model.flavor.lower())
     if preset in presets:
         fields = presets[preset].model_dump() | ({"mask_documents": True} if masked else {})
-    elif (path := Path(model.flavor).expanduser()).exists():
-        found, shape = read_hf_config(path)
+    elif (path := Path(model.flavor).expanduser()).exists() or hub.is_hub_name(model.flavor):
+        found, shape = read_hf_config(path if path.exists() else hub.model_config(model.flavor))
         if found is not family:
             raise UserError(
                 f"model.flavor = {model.flavor!r} is a {found.name} model, but model.name is "

@@ -36,6 +36,10 @@ class Family:
     rules: Sequence[Rule]
     has_balancing_bias: Callable[[Shape], bool] = lambda shape: False
     """Whether the Hugging Face class has one. If not, the auxiliary loss balances by default."""
+    torchtitan_rules: Sequence[Rule] = ()
+    """Where torchtitan's checkpoints differ from ours."""
+    torchtitan_paired: tuple[str, ...] = ()
+    """Weights in which torchtitan keeps each rotary pair side by side, and we half a head apart."""
 
 
 def find_rule(rules: Sequence[Rule], name: str) -> Rule | None:

@@ -47,4 +47,5 @@ FAMILY = Family(
     from_hf=from_hf,
     to_hf=to_hf,
     rules=hf.COMMON_RULES,
+    torchtitan_paired=("attention.wq.weight", "attention.wk.weight"),
 )

@@ -8,7 +8,7 @@ from titanlite.nn.init import BASE_STD, Init, depth_std
 from titanlite.nn.layers import Linear, RmsNorm, parameter
 from titanlite.nn.rope import softmax_scale
 from titanlite.nn.shape import Shape
-from titanlite.ops.attention import attention
+from titanlite.ops.attention import attention, reference_attention
 from titanlite.ops.flash import Mask
 from titanlite.ops.rope import rotate
 
@@ -33,8 +33,12 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
         q, k, v = self.project(x, rotation)
-        mask = Mask(self.window, context.documents)
-        out = attention(q, k, v, self.sinks, mask, self.scale, context.kernels)
+        if context.cache is None or context.positions is None:
+            mask = Mask(self.window, context.documents)
+            out = attention(q, k, v, self.sinks, mask, self.scale, context.kernels)
+        else:
+            allowed = context.cache.extend(k, v, context.positions, self.window)
+            out = reference_attention(q, *context.cache, self.sinks, allowed, self.scale)
         return self.wo(out.flatten(2))
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from titanlite.nn.cache import LayerCache
 from titanlite.ops.kernels import Kernels
 
 
@@ -36,6 +37,8 @@ class Context:
     row_weight: float = 1.0
     """One over its rows."""
     tally: Tally | None = None
+    cache: LayerCache | None = None
+    """The decoder gives each block its own, when generating."""
 
 
 class Rotation(NamedTuple):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from titanlite.nn.attention import GroupedQueryAttention, LatentAttention
+from titanlite.nn.cache import LayerCache
 from titanlite.nn.context import Context, Rotation, RouterStats
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.nn.init import Init
@@ -85,6 +86,11 @@ class Decoder(nn.Module):
         self.norm = RmsNorm(shape.dim, shape.norm_eps)
         self.output = Output(shape, output_init)
 
+    def cast_parameters(self, dtype: torch.dtype) -> None:
+        """Unlike `to`, this leaves the balancing bias in fp32."""
+        for weight in self.parameters():
+            weight.data = weight.data.to(dtype)
+
     @property
     def blocks(self) -> dict[int, Block]:
         return {int(i): block for i, block in self.layers.items() if isinstance(block, Block)}
@@ -94,7 +100,11 @@ class Decoder(nn.Module):
         return {i: block.moe.router for i, block in self.blocks.items() if block.sparse}
 
     def forward(
-        self, tokens: Tensor, labels: Tensor | None = None, context: Context | None = None
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        context: Context | None = None,
+        caches: list[LayerCache] | None = None,
     ) -> Tensor:
         """Map tokens [batch, seq] to logits or, given labels, to their weighted summed loss."""
         x = self.tok_embeddings(tokens)
@@ -103,9 +113,9 @@ class Decoder(nn.Module):
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)[None]
         tables = rotation(self.shape, positions)
-        inner = dataclasses.replace(context, positions=None, tally=None)
         for layer, block in self.blocks.items():
-            x, stats = block(x, tables, inner)
+            cache = caches[layer] if caches else None
+            x, stats = block(x, tables, dataclasses.replace(context, tally=None, cache=cache))
             if stats is not None and context.tally is not None:
                 context.tally.entries.append((layer, stats))
         tied = self.tok_embeddings.weight if self.shape.tie_embeddings else None

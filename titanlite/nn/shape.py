@@ -1,6 +1,6 @@
 """Everything that decides what a model computes. A family is a set of these."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -124,6 +124,21 @@ class Shape(Section):
 
     def window(self, layer: int) -> int:
         return self.sliding_window if layer % 2 == 0 else 0
+
+    def differences(self, other: "Shape") -> dict[str, tuple[Any, Any]]:
+        """The fields that make the two compute different things, with both values."""
+        a, b = self._in_effect(), other._in_effect()
+        return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
+
+    def _in_effect(self) -> dict[str, Any]:
+        fields = self.model_dump() | {"n_kv_heads": self.kv_heads, "head_dim": self.qk_width}
+        if len(self.moe_layers) == self.n_layers:
+            del fields["hidden_dim"]
+        if self.num_limited_groups == self.num_expert_groups:
+            fields |= {"num_limited_groups": 1, "num_expert_groups": 1}
+        if not self.num_experts:
+            del fields["top_k"], fields["moe_inter_dim"], fields["route_norm"]
+        return fields
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -69,8 +69,11 @@ class World:
         )
         self.fsdp_mesh: DeviceMesh = mesh if layout.replicate > 1 else mesh["shard"]
         self.groups = [*mesh.get_all_groups(), dist.group.WORLD]
-        # Waiting for a slow disk must not count as a hang, so it has a group with no deadline.
-        self.patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        self.patient = self.new_patient_group()
+
+    def new_patient_group(self) -> Any:
+        """Waiting for a slow disk must not count as a hang, so it has groups with no real deadline."""
+        return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, however long the others take."""

@@ -1,69 +1,139 @@
-"""A run, from its first row to its last step."""
+"""A run, from where it starts to its last step, or to a request to stop."""
 
 import contextlib
 import gc
 import logging
 import time
-from pathlib import Path
+from collections.abc import Callable
 
 from titanlite.config.schema import Config
 from titanlite.data.loader import prefetched
+from titanlite.errors import RunFailure
 from titanlite.parallel.world import World
-from titanlite.train import records
+from titanlite.train import records, stopping
 from titanlite.train.device import manual_gc
-from titanlite.train.feed import Feed, Position
+from titanlite.train.feed import Feed
 from titanlite.train.metrics import Metrics
 from titanlite.train.optimizer import lr_factor
+from titanlite.train.origin import Origin
 from titanlite.train.profiling import profiling
+from titanlite.train.saver import Saver
 from titanlite.train.start import announce, settle
 from titanlite.train.step import train_step
-from titanlite.train.trainee import build_trainee
+from titanlite.train.trainee import Trainee, build_trainee
 from titanlite.train.validation import validate
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, world: World) -> None:
-    folder = Path(config.job.dump_folder).expanduser()
+def train(config: Config, world: World) -> bool:
+    """Run the job. Returns whether it has reached its last step."""
+    folder, minutes = records.run_folder(config), config.job.time_limit_minutes
+    deadline = time.monotonic() + 60 * minutes if minutes else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(records.claimed(folder, world))
-        config = settle(config, world)
-        feed = Feed(config, world, Position())
-        trainee = build_trainee(config, world)
-        world.on_first(lambda: records.set_aside(folder, config))
-        rates = announce(config, trainee, feed)
+        origin = Origin(config, world)
+        config = settle(origin.with_global_batch(config), world)
+        feed = origin.open_feed(config)
+        done = origin.position.step
+        if done >= config.training.steps:
+            log.info(
+                "The run in %s is already at step %d. To go on, raise training.steps. To start "
+                "afresh, change job.dump_folder.",
+                folder,
+                done,
+            )
+            return True
 
-        steps = range(1, config.training.steps + 1)
-        metrics = stack.enter_context(Metrics(config, world, rates, steps.start))
-        after_step = stack.enter_context(
-            profiling(config.profiling, folder, world, steps.start - 1)
+        trainee = build_trainee(config, world, initialise=origin.weights is None)
+        saver = stack.enter_context(Saver(config, trainee, feed))
+        world.on_each(lambda: origin.load(config, trainee))
+        if saver.enabled:
+            world.on_first(origin.clear_later_checkpoints)
+        continues = origin.in_place and saver.enabled
+        world.on_first(
+            lambda: records.rewind(folder, done) if continues else records.set_aside(folder, config)
         )
-        batches = stack.enter_context(
-            prefetched(feed.batch, steps, pin=world.device.type == "cuda")
+        metrics = stack.enter_context(
+            Metrics(config, world, announce(config, trainee, feed), done + 1)
         )
-        stack.enter_context(manual_gc())
+        wants_stop = stack.enter_context(stopping.stop_requests(deadline))
+        last = _run_steps(config, trainee, feed, saver, metrics, wants_stop)
+    if last == config.training.steps:
+        log.info("Training is complete. The run's records are in %s.", folder)
+    return last == config.training.steps
+
+
+def _run_steps(
+    config: Config,
+    trainee: Trainee,
+    feed: Feed,
+    saver: Saver,
+    metrics: Metrics,
+    wants_stop: Callable[[], int],
+) -> int:
+    """Returns the last step taken."""
+    world, training = trainee.world, config.training
+    steps = range(feed.start.step + 1, training.steps + 1)
+    with (
+        profiling(config.profiling, records.run_folder(config), world, feed.start.step) as profile,
+        prefetched(feed.batch, steps, pin=world.device.type == "cuda") as batches,
+        manual_gc(),
+    ):
         for step in steps:
             start = time.perf_counter()
             batch = next(batches)
             data_s = time.perf_counter() - start
-            lr = config.optimizer.lr * lr_factor(config.lr_scheduler, config.training.steps, step)
-            report = train_step(trainee, batch, lr, {})
-            if not report.finite:
-                log.warning(
-                    "Step %d is skipped. Not finite: %s.",
-                    step,
-                    ", ".join(report.non_finite) or "the loss",
-                )
-            extra = {"lr": lr, "data_s": data_s, "skipped": not report.finite}
-            extra["tokens"] = feed.after(step).tokens
+            lr = config.optimizer.lr * lr_factor(config.lr_scheduler, training.steps, step)
+            report = train_step(
+                trainee, batch, lr, {"stop": wants_stop(), "save_failed": saver.failed}
+            )
             seconds = time.perf_counter() - start
-            due = step % config.validation.freq == 0 or step in (1, steps[-1])
-            if config.validation.enable and due:
+
+            if report.skipped:
+                log.warning("Step %d is skipped: %s.", step, report.skipped)
+            extra = {"lr": lr, "tokens": feed.after(step).tokens, "data_s": data_s}
+            if config.validation.enable and (
+                step % config.validation.freq == 0 or step in (1, steps[-1])
+            ):
                 extra |= validate(trainee, feed, config.validation.local_batch_size)
             metrics.record(step, report, seconds, extra)
-            after_step(step)
-            if step == steps.start:
+            profile(step)
+
+            # The report is the same on every rank, so all of them take the same turns here.
+            if report.notes["save_failed"].any():
+                saver.wait()
+            if trainee.guard.skips_in_a_row >= training.max_skipped_steps:
+                _give_up(step, trainee, saver)
+            cause = report.notes["stop"].max()
+            if cause or step == steps[-1] or saver.due(step):
+                saver.save(step, last=bool(cause) or step == steps[-1])
+            if cause and step != steps[-1]:
+                then = (
+                    "The same command resumes."
+                    if saver.enabled
+                    else "Checkpoints are off, so nothing was saved."
+                )
+                log.info("Stopped after step %d by %s. %s", step, stopping.CAUSES[int(cause)], then)
+                break
+            if step == steps[0]:
                 world.set_timeout(config.comm.train_timeout_seconds)
-            if step % config.training.gc_freq == 0:
+            if step % training.gc_freq == 0:
                 gc.collect(1)
-    log.info("Training is complete. The run's records are in %s.", folder)
+    return step
+
+
+def _give_up(step: int, trainee: Trainee, saver: Saver) -> None:
+    skips, trainee.guard.skips_in_a_row = trainee.guard.skips_in_a_row, 0
+    # The fault may be in these very weights, so no older checkpoint is purged for them.
+    saver.save(step, last=True, purge=False)
+    saved = (
+        f" They are saved as step {step}, and the same command goes on from the next rows."
+        * saver.enabled
+    )
+    raise RunFailure(
+        f"{skips} steps in a row were skipped, so the run stops with the weights of step "
+        f"{step - skips}.{saved}\n"
+        "Look at the data, lower optimizer.lr, go back with checkpoint.load_step, or raise "
+        "training.max_skipped_steps."
+    )

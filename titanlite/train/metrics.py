@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from titanlite.config.schema import Config
@@ -44,7 +43,7 @@ class Metrics(contextlib.ExitStack):
     def __init__(self, config: Config, world: World, rates: Rates, first_step: int) -> None:
         super().__init__()
         self.config, self.world, self.rates = config.metrics, world, rates
-        self.folder = Path(config.job.dump_folder).expanduser()
+        self.folder = records.run_folder(config)
         self.first_step, self.last_step = first_step, config.training.steps
         self.recent: list[dict[str, Any]] = []
         self.board = self.wandb = None
@@ -74,6 +73,7 @@ class Metrics(contextlib.ExitStack):
             "loss": report.loss,
             "grad_norm": report.grad_norm,
             **extra,
+            "skipped": bool(report.skipped),
             **self._speed(seconds),
             "peak_memory_gib": active / GIB,
             "reserved_memory_gib": reserved / GIB,

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ import filelock
 from titanlite import __version__
 from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
-from titanlite.errors import UserError
+from titanlite.errors import RunFailure, UserError
+from titanlite.files import flush, write_atomically
 from titanlite.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,10 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 GRADIENTS = "gradients.jsonl"
+
+
+def run_folder(config: Config) -> Path:
+    return Path(config.job.dump_folder).expanduser()
 
 
 @contextlib.contextmanager
@@ -74,6 +80,26 @@ def set_aside(folder: Path, config: Config) -> None:
         log.info("The records of the earlier run in %s are now in %s.", folder, target)
 
 
+def rewind(folder: Path, step: int) -> None:
+    """Drop the records of the steps after `step`, which are about to be taken again."""
+    for file in (folder / METRICS, folder / GRADIENTS):
+        if file.exists():
+            with file.open("r+b") as stream:
+                kept = 0
+                for line in stream:
+                    number = re.search(rb'"step": *(\d+)', line)
+                    if not line.endswith(b"\n") or (number and int(number[1]) > step):
+                        break
+                    kept += len(line)
+                stream.truncate(kept)
+
+
+def flush_steps(folder: Path) -> None:
+    for name in (METRICS, GRADIENTS):
+        with contextlib.suppress(OSError):  # If the disk is full, the save will say so.
+            flush(folder / name)
+
+
 def versions() -> dict[str, str]:
     found = {"titanlite": __version__, "python": platform.python_version()}
     for package in ("torch", "triton", "numpy", "tiktoken", "tokenizers"):
@@ -83,9 +109,9 @@ def versions() -> dict[str, str]:
 
 
 def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
-    (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
+    write_atomically(folder / "config.toml", to_toml(config))
     run = {"format_version": FORMAT_VERSION, "versions": versions(), **facts}
-    (folder / "run.json").write_text(json.dumps(run, indent=2) + "\n")
+    write_atomically(folder / "run.json", json.dumps(run, indent=2) + "\n")
     if config.job.save_config_file:
         file = folder / config.job.save_config_file
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -97,7 +123,7 @@ def append(file: Path, record: dict[str, Any]) -> None:
         with file.open("a") as stream:
             stream.write(json.dumps(_strict(record)) + "\n")
     except OSError as error:
-        raise UserError(
+        raise RunFailure(
             f"cannot write {file}: {error.strerror}. Free some space and run again."
         ) from None
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 
 import torch
 
@@ -96,7 +95,5 @@ def announce(config: Config, trainee: Trainee, feed: Feed) -> Rates:
         "data_fingerprint": feed.corpus.fingerprint,
         "tokenizer_fingerprint": feed.tokenizer.fingerprint,
     }
-    world.on_first(
-        lambda: records.write_start(Path(config.job.dump_folder).expanduser(), config, facts)
-    )
+    world.on_first(lambda: records.write_start(records.run_folder(config), config, facts))
     return rates

@@ -1,5 +1,6 @@
 """One training step. Forward and backward never wait for the host; it is read once, after them."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from titanlite.data.loader import Batch, Microbatch
 from titanlite.nn.context import Context, Tally
-from titanlite.train.report import Measured, Report, measure
+from titanlite.train.measure import Measured, measure
+from titanlite.train.report import Report
 from titanlite.train.trainee import Trainee
 
 
@@ -15,10 +17,11 @@ def train_step(trainee: Trainee, batch: Batch, lr: float, notes: Mapping[str, fl
     """Train on `batch`. `notes` are this rank's host values, which all ranks get back."""
     measured = forward_backward(trainee, batch, notes)
     report = measured.read()
-    if report.finite:
+    skipped = trainee.guard.objection(report)
+    if not skipped:
         update(trainee, measured, lr, min(1.0, trainee.max_norm / (report.grad_norm + 1e-6)))
     trainee.optimizer.zero_grad()
-    return report
+    return dataclasses.replace(report, skipped=skipped)
 
 
 def forward_backward(trainee: Trainee, batch: Batch, notes: Mapping[str, float]) -> Measured:

@@ -1,6 +1,7 @@
 """A model ready to train: built on the meta device, sharded, and only then given weights."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from titanlite.ops.kernels import Kernels, choose_kernels
 from titanlite.parallel.apply import apply
 from titanlite.parallel.shards import locate
 from titanlite.parallel.world import World
+from titanlite.train.guard import Guard
 from titanlite.train.optimizer import Adam
 
 DEFAULT_BALANCING = 1e-3
@@ -28,6 +30,19 @@ class Trainee:
     """Of all trained parameters, in an order that every rank shares."""
     max_norm: float
     fingerprints: bool
+    guard: Guard
+
+    def counters(self) -> dict[str, Any]:
+        """What steers later steps, besides the tensors and the position in the data."""
+        guard = {"norms": self.guard.norms, "skips_in_a_row": self.guard.skips_in_a_row}
+        return {"optimizer_updates": self.optimizer.updates, "guard": guard}
+
+    def restore_counters(self, state: dict[str, Any]) -> None:
+        self.optimizer.updates = state["optimizer_updates"]
+        self.guard.norms, self.guard.skips_in_a_row = (
+            state["guard"]["norms"],
+            state["guard"]["skips_in_a_row"],
+        )
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
@@ -54,8 +69,7 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
     offload = config.training.enable_cpu_offload and device.type == "cuda"
     with torch.device("meta"):
         model = Decoder(resolve(config.model)[1], balancing(config))
-    for parameter in model.parameters():  # Not model.to: the balancing bias stays in fp32.
-        parameter.data = parameter.data.to(getattr(torch, config.training.dtype))
+    model.cast_parameters(getattr(torch, config.training.dtype))
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
     apply(model, config, world, dtype, offload)
@@ -72,4 +86,5 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
         names,
         config.training.max_norm,
         config.debug.deterministic,
+        Guard(config.training),
     )

@@ -1,0 +1,1 @@
+"""Weights on disk: our checkpoints, Hugging Face's and torchtitan's."""

@@ -1,0 +1,89 @@
+"""Applies a family's rules in both directions."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from titanlite.errors import UserError
+from titanlite.models.family import Rule
+from titanlite.nn.init import Region
+
+
+class Tensors(Protocol):
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str, region: Region) -> Tensor: ...
+
+
+def their_shapes(rule: Rule, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """The names and shapes that our tensor of `shape` has in their format."""
+    return {name: tuple(t.shape) for name, t in to_theirs(rule, torch.empty(shape, device="meta"))}
+
+
+def to_theirs(rule: Rule, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if "#" in rule.theirs[0]:
+        for expert, part in enumerate(tensor):
+            yield from to_theirs(_for_expert(rule, expert), part)
+        return
+    if rule.interleaved:
+        tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    parts = tensor.chunk(len(rule.theirs), -2) if len(rule.theirs) > 1 else [tensor]
+    for name, part in zip(rule.theirs, parts, strict=True):
+        yield name, part.mT if rule.transposed else part
+
+
+def from_theirs(rule: Rule, tensors: Tensors, shape: tuple[int, ...], region: Region) -> Tensor:
+    """Return `region` of our tensor of `shape`, reading no more of theirs than that takes."""
+    if "#" in rule.theirs[0]:
+        experts = range(region[0].start, region[0].stop)
+        return torch.stack(
+            [from_theirs(_for_expert(rule, e), tensors, shape[1:], region[1:]) for e in experts]
+        )
+
+    def read(name: str, part: Region) -> Tensor:
+        if rule.transposed:
+            return tensors.read(name, (*part[:-2], part[-1], part[-2])).mT
+        return tensors.read(name, part)
+
+    runs = 2 if rule.interleaved else len(rule.theirs)
+    if runs == 1:
+        return read(rule.theirs[0], region)
+    axis = 1 if rule.interleaved else len(shape) - 2
+    size, pieces = shape[axis] // runs, []
+    for run in range(runs):
+        start, stop = (
+            max(region[axis].start - run * size, 0),
+            min(region[axis].stop - run * size, size),
+        )
+        if start >= stop:
+            continue
+        if rule.interleaved:
+            both = read(rule.theirs[0], (region[0], slice(2 * start, 2 * stop), *region[2:]))
+            pieces.append(both[:, run::2])
+        else:
+            pieces.append(
+                read(rule.theirs[run], (*region[:axis], slice(start, stop), *region[axis + 1 :]))
+            )
+    return torch.cat(pieces, axis)
+
+
+def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Tensors, where: object) -> None:
+    problems = [
+        f"{name} is {list(tensors.shapes[name]) if name in tensors.shapes else 'missing'}, and the "
+        f"model needs {list(shape)}"
+        for name, shape in expected.items()
+        if tensors.shapes.get(name) != shape
+    ]
+    if problems:
+        more = [f"and {len(problems) - 4} more."] * (len(problems) > 4)
+        lines = [f"{where} does not fit the model:", *problems[:4], *more]
+        raise UserError(
+            "\n".join([*lines, "Make model.flavor and model.args describe those weights."])
+        )
+
+
+def _for_expert(rule: Rule, expert: int) -> Rule:
+    return rule._replace(theirs=tuple(name.replace("#", str(expert)) for name in rule.theirs))

@@ -1,0 +1,103 @@
+"""torch.distributed.checkpoint's files: written by it, and read here without running their code."""
+
+import io
+import pickle
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+
+from titanlite.errors import UserError
+from titanlite.nn.init import Region
+
+METADATA = ".metadata"
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorStorageMetadata",
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {
+        "Size",
+        *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
+    },
+    "collections": {"OrderedDict"},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
+            return PurePosixPath
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(
+                f"it names {module}.{name}, which a checkpoint never needs"
+            )
+        return super().find_class(module, name)
+
+
+def write_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup) -> None:
+    """Every rank of `group` calls this. It touches no GPU stream, so any thread may."""
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    try:
+        dcp.save(tensors, storage_writer=writer, process_group=group)
+    except dcp.CheckpointException as failure:
+        cause: Any = next(iter(failure.failures.values()))[0]
+        raise cause if isinstance(cause, OSError) else OSError(0, str(cause)[:200]) from None
+
+
+class DcpTensors:
+    """Reads any part of any tensor, whatever the layout that saved it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            with (folder / METADATA).open("rb") as stream:
+                metadata = _Unpickler(stream).load()
+            self.places = metadata.storage_data
+            entries = metadata.state_dict_metadata.items()
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            raise UserError(f"cannot read {folder / METADATA}: {error}.") from None
+        self.entries = {name: e for name, e in entries if isinstance(e, TensorStorageMetadata)}
+        self.shapes = {name: tuple(entry.size) for name, entry in self.entries.items()}
+
+    def read(self, name: str, region: Region) -> Tensor:
+        entry = self.entries[name]
+        out = torch.empty([s.stop - s.start for s in region], dtype=entry.properties.dtype)
+        filled = 0
+        for chunk in entry.chunks:
+            spans = zip(region, chunk.offsets, chunk.sizes, strict=True)
+            common = [(max(s.start, at), min(s.stop, at + n), s.start, at) for s, at, n in spans]
+            if all(start < stop for start, stop, _, _ in common):
+                part = self._chunk(name, chunk.offsets)[
+                    tuple(slice(a - at, b - at) for a, b, _, at in common)
+                ]
+                if part.shape == out.shape:
+                    return part
+                out[tuple(slice(a - s, b - s) for a, b, s, _ in common)] = part
+                filled += part.numel()
+        if filled != out.numel():
+            raise UserError(f"{self.folder} holds only a part of {name}. Use another checkpoint.")
+        return out
+
+    def _chunk(self, name: str, offsets: torch.Size) -> Tensor:
+        place = self.places[MetadataIndex(name, offsets)]
+        file = self.folder / Path(place.relative_path).name
+        try:
+            with file.open("rb") as stream:
+                stream.seek(place.offset)
+                return torch.load(io.BytesIO(stream.read(place.length)), "cpu", weights_only=True)
+        except Exception as error:
+            reason = getattr(error, "strerror", "it is cut off or damaged")
+            raise UserError(f"cannot read {name} from {file}: {reason}.") from None

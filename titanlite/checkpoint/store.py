@@ -1,0 +1,160 @@
+"""A run's folder of checkpoints. One appears under its name only when it is whole."""
+
+import itertools
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from titanlite.checkpoint.dcp import write_tensors
+from titanlite.config.load import read_json
+from titanlite.errors import RunFailure, UserError
+from titanlite.files import flush, sha256
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE = "state.json"
+CHECKSUMS = "checksums.json"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def is_ours(checkpoint: Path) -> bool:
+    return any((checkpoint / name).exists() for name in (STATE, CHECKSUMS))
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    state = read_json(checkpoint / STATE)
+    if state.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{checkpoint} has format version {state.get('format_version')}, and this titanlite "
+            f"reads {FORMAT_VERSION}. Upgrade it."
+        )
+    return state
+
+
+def damage(checkpoint: Path, share: slice = slice(None)) -> list[str]:
+    """Say what is wrong with that share of the checkpoint's files."""
+    try:
+        expected = sorted(read_json(checkpoint / CHECKSUMS).items())
+    except UserError:
+        return [f"{CHECKSUMS} is missing or unreadable"]
+    problems = [] if STATE in dict(expected) else [f"{CHECKSUMS} is incomplete"]
+    for name, checksum in expected[share]:
+        try:
+            if sha256(checkpoint / name) != checksum:
+                problems.append(f"{name} does not match its checksum")
+        except (OSError, ValueError) as error:
+            problems.append(
+                f"{name} is {'missing' if isinstance(error, FileNotFoundError) else 'unreadable'}"
+            )
+    return problems
+
+
+def newest_whole(
+    folder: Path, steps: list[int], check: Callable[[Path], list[str]] = damage
+) -> Path:
+    """Return the last of `steps` that `check` finds nothing wrong with, naming those after it."""
+    found: list[str] = []
+    for step in reversed(steps):
+        checkpoint = folder / f"step-{step}"
+        if not (problems := check(checkpoint)):
+            for line in found:
+                log.warning("%s It is kept, and passed over for %s.", line, checkpoint.name)
+            return checkpoint
+        found.append(f"{checkpoint} is damaged: {'; '.join(problems[:3])}.")
+    raise UserError(
+        "\n".join(
+            [
+                *found,
+                "No whole checkpoint is left. Restore one, or start afresh in another job.dump_folder.",
+            ]
+        )
+    )
+
+
+def set_aside(checkpoint: Path, why: str) -> Path:
+    names = (checkpoint.with_name(f"{checkpoint.name}.{why}{n or ''}") for n in itertools.count())
+    return checkpoint.rename(next(name for name in names if not name.exists()))
+
+
+def save(
+    target: Path, tensors: dict[str, Tensor], files: dict[str, str], group: dist.ProcessGroup
+) -> None:
+    """Write a checkpoint. Every rank of `group` calls this, and all of them fail if one does."""
+    partial = target.with_name(f".{target.name}.partial")
+    rank = dist.get_rank(group)
+
+    def together(action: Callable[[], Any], first_only: bool = False) -> list[Any]:
+        try:
+            result = action() if rank == 0 or not first_only else None
+        except OSError as error:
+            result = error
+        results: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(results, result, group=group)
+        if errors := [each for each in results if isinstance(each, OSError)]:
+            free = shutil.disk_usage(next(p for p in target.absolute().parents if p.exists())).free
+            if rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+            dist.barrier(group)
+            raise RunFailure(
+                f"cannot save {target}: {errors[0].strerror} (its disk has {free / 2**30:.1f} GiB "
+                "free).\nEarlier checkpoints are untouched. Free some space or lower "
+                "checkpoint.keep_latest_k, then run the same command."
+            )
+        return results
+
+    def begin() -> None:
+        for leftover in (
+            *target.parent.glob(".step-*.partial"),
+            *target.parent.glob(".step-*.purged"),
+        ):
+            shutil.rmtree(leftover)
+        for name, text in files.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_text(text, encoding="utf-8")
+            flush(partial / name)
+
+    def look() -> None:
+        partial.mkdir(exist_ok=True)  # A network file system may have cached that it is absent.
+        if not (partial / STATE).exists():
+            raise OSError(
+                0, f"rank {rank} cannot see it, and it must be on storage that all nodes share"
+            )
+
+    def write() -> dict[str, str]:
+        write_tensors(tensors, partial, group)
+        names = [file.name for file in partial.glob(f"__{rank}_*")] + [*files, ".metadata"] * (
+            rank == 0
+        )
+        return {name: sha256(partial / name) for name in names}
+
+    def commit(each: list[dict[str, str]]) -> None:
+        (partial / CHECKSUMS).write_text(
+            json.dumps({k: v for part in each for k, v in part.items()}, indent=1)
+        )
+        flush(partial / CHECKSUMS)
+        flush(partial)
+        partial.rename(target)
+        flush(target.parent)
+
+    together(begin, first_only=True)
+    together(look)
+    each = together(write)
+    together(lambda: commit(each), first_only=True)
+
+
+def purge(folder: Path, keep: int) -> None:
+    """Delete all but the newest `keep`. Each is renamed first, so a kill leaves no half of one."""
+    for step in saved_steps(folder)[:-keep] if keep else ():
+        shutil.rmtree((folder / f"step-{step}").rename(folder / f".step-{step}.purged"))

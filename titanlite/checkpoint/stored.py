@@ -1,0 +1,202 @@
+"""A MODEL argument: a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
+
+import logging
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from titanlite import hub
+from titanlite.checkpoint import store
+from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, their_shapes
+from titanlite.checkpoint.dcp import METADATA, DcpTensors
+from titanlite.checkpoint.hf_files import HfTensors
+from titanlite.config.load import read_text
+from titanlite.errors import UserError
+from titanlite.models import FAMILIES, make_shape, read_hf_config
+from titanlite.models.family import Family, Rule, find_rule
+from titanlite.nn.init import Region, whole
+from titanlite.nn.shape import Shape
+
+log = logging.getLogger(__name__)
+
+Locate = Callable[[Tensor], tuple[Tensor, Region]]
+BALANCING_BIAS = "moe.router.expert_bias"
+
+
+class Stored:
+    """Weights in some format, read under our names and in our layouts."""
+
+    tensors: Tensors
+
+    def __init__(self, path: Path, family_name: str, shape: Shape) -> None:
+        self.path, self.family_name, self.shape = path, family_name, shape
+
+    @property
+    def family(self) -> Family:
+        if self.family_name not in FAMILIES:
+            raise UserError(
+                f"{self.path} is of the family {self.family_name!r}. Register it with "
+                "titanlite.register_family."
+            )
+        return FAMILIES[self.family_name]
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return self.path
+
+    def rule(self, name: str) -> Rule | None:
+        """Where our tensor `name` is. Nothing means that the format lacks it, and it is zero."""
+        raise NotImplementedError
+
+    def read(self, name: str, shape: tuple[int, ...], region: Region) -> Tensor:
+        rule = self.rule(name)
+        if rule is None:
+            return torch.zeros([s.stop - s.start for s in region])
+        return from_theirs(rule, self.tensors, shape, region)
+
+    def check(self, wanted: Mapping[str, Tensor]) -> None:
+        expected: dict[str, tuple[int, ...]] = {}
+        for name, tensor in wanted.items():
+            if rule := self.rule(name):
+                expected |= their_shapes(rule, tuple(tensor.shape))
+        check_shapes(expected, self.tensors, self.path)
+        ignored = ("optimizer.", "lr_scheduler.", "dataloader.", "train_state.")
+        unused = [n for n in self.tensors.shapes if n not in expected and not n.startswith(ignored)]
+        if unused := [
+            n for n in unused if not n.endswith(("freqs_cis", "inv_freq", "tokens_per_expert"))
+        ]:
+            log.warning(
+                "%d tensor(s) of %s are not part of this model, such as %s.",
+                len(unused),
+                self.path,
+                unused[0],
+            )
+
+    @torch.no_grad()
+    def load_into(self, model: nn.Module, locate: Locate = whole) -> None:
+        """Fill the model. Each rank reads only the parts that it holds."""
+        wanted = dict([*model.named_parameters(), *model.named_buffers()])
+        self.check(wanted)
+        for name, tensor in wanted.items():
+            local, region = locate(tensor)
+            if local.numel():
+                local.copy_(self.read(name, tuple(tensor.shape), region))
+
+
+class Checkpoint(Stored):
+    def __init__(self, path: Path) -> None:
+        self.state = store.read_state(path)
+        super().__init__(path, self.state["family"], make_shape(self.state["shape"], f"{path}: "))
+        self.tensors = DcpTensors(path)
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return self.path / "tokenizer"
+
+    def rule(self, name: str) -> Rule:
+        return Rule(name, (f"model.{name}",))
+
+
+class HuggingFace(Stored):
+    def __init__(self, path: Path) -> None:
+        family, shape = read_hf_config(path)
+        super().__init__(path, family.name, shape)
+        self.tensors = HfTensors(path)
+
+    def rule(self, name: str) -> Rule | None:
+        return hf_rule(self.family, self.shape, name)
+
+
+class Torchtitan(Stored):
+    """It holds no config, so it is read as whatever model the caller expects."""
+
+    def __init__(self, path: Path, family: Family, shape: Shape) -> None:
+        super().__init__(path, family.name, shape)
+        self.tensors = DcpTensors(path)
+        self.prefix = "" if "norm.weight" in self.tensors.shapes else "model."
+
+    def rule(self, name: str) -> Rule | None:
+        common = [
+            Rule(f"layers.*.{BALANCING_BIAS}", "layers.*.moe.expert_bias"),
+            Rule(
+                "layers.*.moe.experts.w13", ("layers.*.moe.experts.w1", "layers.*.moe.experts.w3")
+            ),
+        ]
+        rule = find_rule([*self.family.torchtitan_rules, *common], name) or Rule(name, (name,))
+        rule = rule._replace(theirs=tuple(self.prefix + theirs for theirs in rule.theirs))
+        return (
+            None
+            if name.endswith(BALANCING_BIAS) and rule.theirs[0] not in self.tensors.shapes
+            else rule
+        )
+
+    def read(self, name: str, shape: tuple[int, ...], region: Region) -> Tensor:
+        if not name.endswith(self.family.torchtitan_paired):
+            return super().read(name, shape, region)
+        pairs = super().read(name, shape, tuple(slice(0, size) for size in shape))
+        return (
+            pairs.unflatten(0, (-1, self.shape.qk_width // 2, 2))
+            .transpose(1, 2)
+            .flatten(0, 2)[region]
+        )
+
+
+def hf_rule(family: Family, shape: Shape, name: str) -> Rule | None:
+    if name.endswith(BALANCING_BIAS) and not family.has_balancing_bias(shape):
+        return None
+    rule = find_rule(family.rules, name)
+    if rule is None:
+        raise UserError(f"the family {family.name} has no Hugging Face name for {name}.")
+    return rule
+
+
+def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) -> Path:
+    """Return the folder that holds the weights, fetching it or checking its checksums."""
+    path = Path(model).expanduser()
+    if not path.exists() and hub.is_hub_name(model):
+        return hub.download_model(model, ["*.json", "model*.safetensors", "tokenizer.model"])
+    if not path.is_dir():
+        raise UserError(
+            f"{model} is not a folder. Give a run folder, a checkpoint, a Hugging Face folder or a "
+            "Hub name."
+        )
+    if store.is_ours(path):
+        if problems := check(path):
+            raise UserError(
+                f"{path} is damaged: {'; '.join(problems[:3])}. Use an earlier checkpoint."
+            )
+        return path
+    for folder in (path, path / _checkpoint_folder(path)):
+        if steps := store.saved_steps(folder):
+            if not any(store.is_ours(folder / f"step-{step}") for step in steps):
+                return folder / f"step-{steps[-1]}"
+            return store.newest_whole(folder, steps, check)
+    if (path / "config.json").exists() or (path / METADATA).exists():
+        return path
+    raise UserError(
+        f"{model} holds no checkpoint and no config.json. Training saves one with --checkpoint.enable."
+    )
+
+
+def open_model(path: Path, expected: tuple[Family, Shape] | None = None) -> Stored:
+    """Open a folder that `find_model` returned."""
+    if store.is_ours(path):
+        return Checkpoint(path)
+    if (path / "config.json").exists():
+        return HuggingFace(path)
+    if expected is None:
+        raise UserError(
+            f"{path} is a torchtitan checkpoint, which does not record its model. Train from it with "
+            "its TOML file and --checkpoint.initial_load_path."
+        )
+    return Torchtitan(path, *expected)
+
+
+def _checkpoint_folder(run: Path) -> str:
+    try:
+        return str(tomllib.loads(read_text(run / "config.toml"))["checkpoint"]["folder"])
+    except (UserError, KeyError, tomllib.TOMLDecodeError):
+        return "checkpoint"

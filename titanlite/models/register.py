@@ -1,0 +1,47 @@
+"""Families from outside the package."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from titanlite.errors import UserError
+from titanlite.models import FAMILIES, hf, make_shape
+from titanlite.models.family import Family, Json, Rule
+from titanlite.nn.shape import Shape
+
+
+def register_family(
+    name: str,
+    flavors: Mapping[str, Mapping[str, Any]],
+    *,
+    model_type: str | None = None,
+    from_hf: Callable[[Json], Json] = dict,
+    to_hf: Callable[[Json], Json] = dict,
+    hf_names: Mapping[str, str | tuple[str, ...]] | None = None,
+) -> None:
+    """Make `model.name = name` work. Each flavor is a dict of the shape's fields.
+
+    For Hugging Face import and export, give the class's `model_type`, functions between its
+    config.json and the shape's fields, and the tensor names that differ from Llama's.
+    docs/models.md has an example.
+    """
+    if name.lower() in FAMILIES:
+        raise UserError(f"there is already a family named {name!r}. Choose another name.")
+    if model_type and dict in (from_hf, to_hf):
+        raise UserError(f"the family {name!r} has a model_type, so it needs from_hf and to_hf.")
+    FAMILIES[name.lower()] = Family(
+        name=name.lower(),
+        flavors={
+            flavor: make_shape(dict(fields), f"{name} {flavor}: ")
+            for flavor, fields in flavors.items()
+        },
+        args=frozenset(Shape.model_fields),
+        model_types=(model_type,) if model_type else (),
+        from_hf=from_hf,
+        to_hf=lambda shape: {"model_type": model_type} | to_hf(shape.model_dump()),
+        rules=[
+            *(Rule(*pair) for pair in (hf_names or {}).items()),
+            *hf.COMMON_RULES,
+            *hf.SEPARATE_EXPERT_RULES,
+        ],
+        has_balancing_bias=lambda shape: "layers.*.moe.router.expert_bias" in (hf_names or {}),
+    )

@@ -4,7 +4,6 @@ Imports are inside the commands, so that `--help` and a typo answer without load
 """
 
 import argparse
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from titanlite import __version__
 from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
 from titanlite.errors import UserError
-from titanlite.output import configure_logging, report_error
+from titanlite.output import configure_logging, report_error, say_once
 
 Command = Callable[[argparse.Namespace], int | None]
 
@@ -187,5 +186,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         return report_error(error)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        say_once("Interrupted.")
         return 130

@@ -1,6 +1,7 @@
 """Where messages go when many ranks run the same code: each is shown once."""
 
 import hashlib
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,9 @@ class _Handler(logging.Handler):
 
 def configure_logging(info_to_stdout: bool = True) -> None:
     """Show the log of rank 0, and of the local ranks that LOG_RANK lists."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        # Batch systems often set no locale, and a name with an accent must not end the job.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     env = os.environ
     rank = int(env.get("RANK", env.get("SLURM_PROCID", 0)))
     listed = env.get("LOG_RANK", "").replace(",", " ").split()
@@ -45,12 +49,15 @@ def configure_logging(info_to_stdout: bool = True) -> None:
 
 
 def report_error(error: UserError) -> int:
-    """Print the error, unless another rank on this node has. Returns the exit status."""
-    if _first_to_say(str(error)):
-        print(
-            "error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr, flush=True
-        )
+    """Print the error once, and return the exit status."""
+    say_once("error: " + textwrap.indent(str(error), " " * 7).lstrip())
     return error.status
+
+
+def say_once(message: str) -> None:
+    """Print to standard error, unless another rank on this node has said the same."""
+    if _first_to_say(message):
+        print(message, file=sys.stderr, flush=True)
 
 
 def _first_to_say(message: str) -> bool:

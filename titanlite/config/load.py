@@ -4,8 +4,10 @@ import codecs
 import json
 import logging
 import os
+import re
 import tomllib
 import typing
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 DEFAULT_JOB = Path(__file__).with_name("default.toml")
 FLAGS = "command line"
 SHAPE = "model.args."
+SCALAR_TYPES = ("int_type", "float_type", "bool_type")
 
 
 class Setting(NamedTuple):
@@ -41,17 +44,12 @@ def load_config(
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list of flags, as in [{overrides!r}].")
     bare, pairs = parse_flags(overrides, _kind_of)
-    files = ([os.fspath(path)] if path else []) + bare
-    if len(files) > 1:
-        raise UserError(
-            f"unexpected argument {files[1]!r}. Overrides look like --section.key=value."
-        )
-    files += [text for key, text in pairs if key == "job.config_file" and text]
-    file = Path(files[-1]) if files else DEFAULT_JOB
+    file = _config_file(([os.fspath(path)] if path else []) + bare, pairs)
 
     written = [(normalise(key), value) for key, value in keys.flatten(_read_toml(file)).items()]
     problems: list[str] = []
     settings = _settings(written, str(file), problems) | _settings(pairs, FLAGS, problems)
+    _add_switched_converters(settings)
     problems += _foreign_problems(settings)
     ours = {key: s for key, s in settings.items() if _is_ours(key) and s.value is not None}
     try:
@@ -60,6 +58,8 @@ def load_config(
         for mistake in error.errors():
             setting = ours[".".join(map(str, mistake["loc"][: _key_length(mistake["loc"], ours)]))]
             problems.append(f"{_quote(setting)}: {explain(mistake)}")
+            if mistake["type"] in SCALAR_TYPES and _is_quoted_scalar(setting):
+                problems[-1] += " Remove the quotes."
     else:
         problems += rules.conflicts(config)
     if problems:
@@ -103,13 +103,32 @@ def read_json(file: Path) -> dict[str, Any]:
     return value
 
 
-def _read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(file))
-    except tomllib.TOMLDecodeError as error:
+def _config_file(bare: list[str], pairs: Sequence[tuple[str, str | None]]) -> Path:
+    for position, word in enumerate(bare):
+        if position or ("=" in word and not os.path.exists(word)):
+            raise UserError(
+                f"unexpected argument {word!r}. Overrides look like --section.key=value."
+            )
+    flagged = dict(pairs).get("job.config_file")
+    if bare and flagged and Path(bare[0]) != Path(flagged):
         raise UserError(
-            f"{file}: not valid TOML: {error}. Text needs quotes, and true and false are lower case."
-        ) from None
+            f"two configs are given: {bare[0]}, and {flagged} by CONFIG_FILE or "
+            "--job.config_file. Give one."
+        )
+    return Path(bare[0] if bare else flagged or DEFAULT_JOB)
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    text = read_text(file)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        remedy = "Text needs quotes, and true and false are lower case."
+        if place := re.search(r"line (\d+), column (\d+)", str(error)):
+            found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+            if not found.isascii():  # Pasted from a web page, it looks like the plain one.
+                remedy = f"Retype the {unicodedata.name(found, 'character').lower()} there."
+        raise UserError(f"{file}: not valid TOML: {error}. {remedy}") from None
 
 
 def _is_ours(key: str) -> bool:
@@ -138,34 +157,45 @@ def _settings(
 ) -> dict[str, Setting]:
     """Give each value its key's present name and type."""
     settings: dict[str, Setting] = {}
-    added_converters = []
     for spelling, value in pairs:
         key = RENAMED.get(spelling, spelling)
         value = keys.coerce(value, _annotation(spelling), from_flag=origin == FLAGS)
         if key == "activation_checkpoint.selective_ac_option" and value is not None:
             value = str(value).lower()
+        if key == "model.args" and value is not None:
+            problems.append(
+                f"{_quote(Setting(value, origin, key))}: it is a table. Set one of its keys, as in "
+                "model.args.n_layers = 2."
+            )
+            continue
         if key in SWITCHES:
-            if not isinstance(value, bool):
+            if not isinstance(value, bool | None):
                 problems.append(
                     f"{_quote(Setting(value, origin, key))}: it should be true or false."
                 )
                 continue
             key, on, off = SWITCHES[key]
-            value = on if value else off
+            if value is not None:
+                value = on if value else off
             if key == "model.converters":
-                added_converters += value
-                continue
+                key = spelling  # It joins that list once the file and the flags are merged.
         if origin != FLAGS and key in settings and settings[key].value != value:
             problems.append(
                 f"{origin}: {settings[key].spelling} and {spelling} are one setting, with two "
                 "values. Remove one."
             )
         settings[key] = Setting(value, origin, spelling)
-    if added_converters:
-        listed = settings.get("model.converters", Setting([], origin, "model.converters"))
-        settings["model.converters"] = listed._replace(value=[*listed.value, *added_converters])
     settings.pop("job.config_file", None)
     return settings
+
+
+def _add_switched_converters(settings: dict[str, Setting]) -> None:
+    for switch in [settings.pop(key) for key in SWITCHES if key in settings]:
+        listed = settings.get("model.converters", Setting([], switch.origin, "model.converters"))
+        names = [] if listed.value is None else listed.value
+        if switch.value and isinstance(names, list):
+            added = [name for name in switch.value if name not in names]
+            settings["model.converters"] = listed._replace(value=names + added)
 
 
 def _foreign_problems(settings: dict[str, Setting]) -> Iterator[str]:
@@ -185,6 +215,11 @@ def _key_length(location: Sequence[Any], settings: dict[str, Setting]) -> int:
     """How much of an error's location is the key. The rest points inside its value."""
     prefixes = range(len(location), 0, -1)
     return next(n for n in prefixes if ".".join(map(str, location[:n])) in settings)
+
+
+def _is_quoted_scalar(setting: Setting) -> bool:
+    value = setting.value
+    return isinstance(value, str) and isinstance(keys.parse_literal(value), int | float)
 
 
 def _show(value: Any) -> str:

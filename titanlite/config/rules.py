@@ -46,18 +46,27 @@ def conflicts(config: Config) -> Iterator[str]:
         )
 
 
-def idle_keys(config: Config, has_experts: bool, on_gpu: bool, ranks: int) -> list[str]:
+def idle_keys(config: Config, layers: int, has_experts: bool, on_gpu: bool, ranks: int) -> list[str]:
     """Name the keys that were changed from their defaults and do nothing in this job, and why."""
     profiling, checkpoint = config.profiling, config.checkpoint
+    option = config.activation_checkpoint.selective_ac_option
     reasons = {
         "the model has no experts": (not has_experts, ["moe.", "debug.moe_force_load_balance"]),
         "there is no GPU": (
             not on_gpu,
-            ["training.enable_cpu_offload", "profiling.enable_memory_snapshot"],
+            [
+                "training.enable_cpu_offload",
+                "profiling.enable_memory_snapshot",
+                "profiling.save_memory_snapshot_folder",
+            ],
         ),
         "there is one rank": (ranks == 1, ["comm.", "metrics.save_for_all_ranks"]),
         "activation_checkpoint.mode is not selective": (
             config.activation_checkpoint.mode != "selective",
+            ["activation_checkpoint.selective_ac_option"],
+        ),
+        "the model has fewer layers": (
+            option.isdecimal() and int(option) > layers,
             ["activation_checkpoint.selective_ac_option"],
         ),
         "debug.deterministic is off": (
@@ -94,6 +103,18 @@ def idle_keys(config: Config, has_experts: bool, on_gpu: bool, ranks: int) -> li
             ["profiling.save_traces_folder", "profiling.profiler_"]
             + ["profiling.profile_freq"] * (not profiling.enable_memory_snapshot),
         ),
+        "the run ends before profiling.profile_freq": (
+            config.training.steps < profiling.profile_freq,
+            ["profiling.enable_"],
+        ),
+        "training.dataset_path is read instead": (
+            bool(config.training.dataset_path) and config.training.dataset != "python_stdlib",
+            ["training.dataset"],
+        ),
+        "lr_scheduler.decay_ratio is 0": (
+            config.lr_scheduler.decay_ratio == 0,
+            ["lr_scheduler.decay_type", "lr_scheduler.min_lr_factor"],
+        ),
         "memory snapshots are off": (
             not profiling.enable_memory_snapshot,
             ["profiling.save_memory_snapshot_folder"],
@@ -101,6 +122,8 @@ def idle_keys(config: Config, has_experts: bool, on_gpu: bool, ranks: int) -> li
     }
     defaults = keys.flatten(Config().model_dump())
     changed = [k for k, v in keys.flatten(config.model_dump()).items() if v != defaults.get(k)]
+    if config.training.dataset_path:  # Never idle, though "training.dataset" is its prefix.
+        changed.remove("training.dataset_path")
     notes = []
     for reason, (applies, prefixes) in reasons.items():
         if applies and (idle := [key for key in changed if key.startswith(tuple(prefixes))]):

@@ -84,8 +84,8 @@ def launch_ranks(words: list[str]) -> int:
             "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // local_ranks))
         )
 
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    for part in ("", ".multiprocessing.api", ".agent.server.api"):
+        logging.getLogger(f"torch.distributed.elastic{part}").setLevel(logging.CRITICAL)
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={local_ranks}"]
     # On a signal torchrun allows its ranks 30 seconds, so it is left only those that mean "now".
     options.append("--signals-to-handle=SIGHUP,SIGQUIT")

@@ -75,8 +75,9 @@ def set_aside(folder: Path, config: Config) -> None:
         free = (folder / "earlier" / f"run-{n}" for n in itertools.count(1))
         target = next(path for path in free if not path.exists())
         target.mkdir(parents=True)
-        for path in found:
-            path.rename(target / path.name)
+        for path in sorted(set(found)):
+            if path.exists():  # It may have moved with its parent.
+                path.rename(target / path.name)
         log.info("The records of the earlier run in %s are now in %s.", folder, target)
 
 

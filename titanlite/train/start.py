@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 
 def settle(config: Config, world: World) -> Config:
     """Fill in the values that depend on the machine or the flavor, and name idle settings."""
-    has_experts, on_gpu = bool(resolve(config.model)[1].moe_layers), world.device.type == "cuda"
-    if idle := rules.idle_keys(config, has_experts, on_gpu, world.layout.ranks):
+    shape = resolve(config.model)[1]
+    has_experts, on_gpu = bool(shape.moe_layers), world.device.type == "cuda"
+    if idle := rules.idle_keys(config, shape.n_layers, has_experts, on_gpu, world.layout.ranks):
         log.warning("These settings do nothing in this job: %s.", "; ".join(idle))
     total, warmup, decay = phases(config.lr_scheduler, config.training.steps)
     ratio = config.lr_scheduler.decay_ratio

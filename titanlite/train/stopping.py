@@ -23,11 +23,8 @@ def stop_requests(deadline: float | None) -> Iterator[Callable[[], int]]:
         received.append(number)
 
     def cause() -> int:
-        return (
-            received[0]
-            if received
-            else TIME_LIMIT * (deadline is not None and time.monotonic() > deadline)
-        )
+        late = deadline is not None and time.monotonic() > deadline
+        return SIGNAL if received else TIME_LIMIT * late
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if on_main_thread}

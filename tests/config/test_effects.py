@@ -203,3 +203,18 @@ def test_keys_of_features_that_are_off_share_one_notice(tmp_path):
     said = train(tmp_path / "run", "--debug.no-deterministic", *words, family="llama3")
     (notice,) = (line for line in said.err.splitlines() if "do nothing" in line)
     assert [key for key in idle if key not in notice] == []
+
+
+@pytest.mark.parametrize(
+    ("word", "given"),
+    [
+        ("--training.dataset=c4", ""),
+        ("--lr_scheduler.decay_type=cosine", "--lr_scheduler.decay_ratio=0"),
+        ("--lr_scheduler.min_lr_factor=0.5", "--lr_scheduler.decay_ratio=0"),
+        ("--profiling.enable_profiling=true", "--profiling.profile_freq=50"),
+        ("--profiling.save_memory_snapshot_folder=a", "--profiling.enable_memory_snapshot"),
+    ],
+)
+def test_a_key_that_another_overrules_says_so(watch, word, given):
+    notice = watch(*given.split(), word).output.partition("do nothing in this job")[2]
+    assert word[2:].partition("=")[0] in notice.partition("\n")[0]

@@ -165,3 +165,10 @@ def test_every_rank_can_write_its_own_events(tmp_path):
     for rank in (0, 1):
         assert list(scalars(tmp_path / f"run/tb/rank_{rank}")["throughput(tps)"]) == [1, 3]
     assert len(metrics(tmp_path / "run")) == 3
+
+
+@pytest.mark.parametrize("name", ["./tb", "tb/events"])
+def test_a_second_run_sets_aside_events_however_their_folder_is_spelled(tmp_path, name):
+    for _ in range(2):
+        train(tmp_path / "run", "--metrics.enable_tensorboard", f"--metrics.save_tb_folder={name}")
+    assert len(list((tmp_path / "run/earlier/run-1" / name).iterdir())) == 1

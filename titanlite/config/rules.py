@@ -46,7 +46,9 @@ def conflicts(config: Config) -> Iterator[str]:
         )
 
 
-def idle_keys(config: Config, layers: int, has_experts: bool, on_gpu: bool, ranks: int) -> list[str]:
+def idle_keys(
+    config: Config, layers: int, has_experts: bool, on_gpu: bool, ranks: int
+) -> list[str]:
     """Name the keys that were changed from their defaults and do nothing in this job, and why."""
     profiling, checkpoint = config.profiling, config.checkpoint
     option = config.activation_checkpoint.selective_ac_option

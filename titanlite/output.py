@@ -54,9 +54,9 @@ def report_error(error: UserError) -> int:
     return error.status
 
 
-def say_once(message: str) -> None:
-    """Print to standard error, unless another rank on this node has said the same."""
-    if _first_to_say(message):
+def say_once(message: str, topic: str | None = None) -> None:
+    """Print to standard error, unless another rank on this node has spoken on it or its topic."""
+    if _first_to_say(topic or message):
         print(message, file=sys.stderr, flush=True)
 
 

@@ -97,8 +97,9 @@ def _observe(words, steps, prepare):
         trainee = make_trainee(config)
         if prepare is not None:
             prepare(trainee)
+        exact = trainee.dispatch.exact
         weights = {name: whole(tensor) for name, tensor in trainee.model.state_dict().items()}
-        forward_backward(trainee, random_batch(config, trainee.world, 1), {})
+        forward_backward(trainee, random_batch(config, trainee.world, 1), {}, exact)
         gradients = {name: whole(p.grad) for name, p in trainee.optimizer.parameters.items()}
         trainee.optimizer.zero_grad()
         batches = (random_batch(config, trainee.world, step + 1) for step in range(steps))

@@ -53,7 +53,10 @@ def idle_keys(
     profiling, checkpoint = config.profiling, config.checkpoint
     option = config.activation_checkpoint.selective_ac_option
     reasons = {
-        "the model has no experts": (not has_experts, ["moe.", "debug.moe_force_load_balance"]),
+        "the model has no experts": (
+            not has_experts,
+            ["moe.", "parallelism.expert_", "debug.moe_force_load_balance"],
+        ),
         "there is no GPU": (
             not on_gpu,
             [
@@ -97,6 +100,14 @@ def idle_keys(
         "training.spike_factor is unset": (
             not config.training.spike_factor,
             ["training.spike_window"],
+        ),
+        "experts are not split": (
+            has_experts and config.parallelism.expert_parallel_degree == 1,
+            ["parallelism.expert_"],
+        ),
+        "dispatch is exact": (
+            config.parallelism.expert_dispatch == "exact",
+            ["parallelism.expert_capacity_factor"],
         ),
         "validation is off": (not config.validation.enable, ["validation."]),
         "TensorBoard is off": (not config.metrics.enable_tensorboard, ["metrics.save_"]),

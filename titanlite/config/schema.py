@@ -115,7 +115,8 @@ class Training(Section):
     skip_bad_lines: bool = False
     """Skip and count records that cannot be read, instead of stopping."""
     holdout: BelowOne = 0.0
-    """The share at the end of each source that is never trained on, for validation."""
+    """The share at the end of each source that is never trained on, for validation. For a Hub
+    dataset, a share of its first file."""
     data_cache: str | None = None
     """Where tokenized text is kept. Unset is ~/.cache/titanlite."""
     local_batch_size: PositiveInt = 8
@@ -154,6 +155,13 @@ class Parallelism(Section):
     """How many ranks FSDP shards each copy over. -1 takes the ranks that are left."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
     """With "never", gathered weights stay until backward: fewer all-gathers, more memory."""
+    expert_parallel_degree: PositiveInt = 1
+    """How many of the sharding ranks each layer's experts are split over."""
+    expert_dispatch: Literal["static", "exact"] = "static"
+    """Static sends buffers of a fixed size and replays a step that overflows them. Exact reads the
+    sizes on the host once a layer. Neither drops a token."""
+    expert_capacity_factor: PositiveFloat = 1.5
+    """The room in static dispatch's buffers, as a multiple of what even routing needs."""
 
 
 class ActivationCheckpoint(Section):

@@ -134,7 +134,6 @@ LACKING: dict[str, Any] = {
     "model.converters": [],
     "optimizer.early_step_in_backward": False,
     "training.mixed_precision_reduce": "float32",
-    "parallelism.expert_parallel_degree": 1,
     "parallelism.tensor_parallel_degree": 1,
     "parallelism.context_parallel_degree": 1,
     "parallelism.pipeline_parallel_degree": 1,

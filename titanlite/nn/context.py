@@ -16,6 +16,8 @@ class RouterStats(NamedTuple):
     entropy: Tensor
     aux_loss: Tensor
     z_loss: Tensor
+    overflow: Tensor
+    """Whether the tokens exceeded static dispatch's room."""
 
 
 class Tally:
@@ -37,6 +39,7 @@ class Context:
     row_weight: float = 1.0
     """One over its rows."""
     tally: Tally | None = None
+    exact_dispatch: bool = False
     cache: LayerCache | None = None
     """The decoder gives each block its own, when generating."""
 

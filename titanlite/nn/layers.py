@@ -1,5 +1,7 @@
 """The modules that hold weights, each with the rule that initialises it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,6 +11,11 @@ from titanlite.nn.init import ONES, ZEROS, Init
 
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
+
+
+def own(weight: Any) -> Any:
+    """The part of a weight that this rank computes with. That is all of it, unless it was split."""
+    return weight.to_local() if hasattr(weight, "to_local") else weight
 
 
 class Linear(nn.Module):

@@ -1,16 +1,49 @@
 """A mixture-of-experts layer: a router, the routed experts and the shared ones."""
 
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
 from torch import Tensor, nn
 
 from titanlite.nn.context import Context, RouterStats
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.nn.init import BASE_STD, ZEROS, Init, depth_std
-from titanlite.nn.layers import parameter
+from titanlite.nn.layers import own, parameter
 from titanlite.nn.router import Balancing, Router
 from titanlite.nn.shape import Shape
 from titanlite.nn.unit import Unit
 from titanlite.ops.experts import routed_experts
 from titanlite.ops.kernels import Kernels
+
+
+class Arrived(NamedTuple):
+    """The tokens for this rank's experts. An id equal to their number is an expert elsewhere."""
+
+    x: Tensor
+    ids: Tensor
+    scores: Tensor
+    capacity: int | None
+    overflow: Tensor
+
+
+class Dispatched(NamedTuple):
+    arrive: Callable[[], Arrived]
+    """Waits for the tokens."""
+    combine: Callable[[Tensor], Tensor]
+    """Brings the experts' sums back to their tokens."""
+
+
+class Dispatcher(Protocol):
+    def dispatch(self, x: Tensor, ids: Tensor, scores: Tensor, exact: bool) -> Dispatched: ...
+
+
+class InPlace:
+    """The dispatcher when every expert is on this rank."""
+
+    def dispatch(self, x: Tensor, ids: Tensor, scores: Tensor, exact: bool) -> Dispatched:
+        return Dispatched(
+            lambda: Arrived(x, ids, scores, None, scores.new_zeros(())), lambda out: out
+        )
 
 
 class Experts(Unit):
@@ -34,9 +67,13 @@ class Experts(Unit):
             "b2": ZEROS,
         }
 
-    def compute(self, x: Tensor, ids: Tensor, scores: Tensor, kernels: Kernels) -> Tensor:
-        weights = self.w13, self.w2, self.b13, self.b2
-        return routed_experts(x, ids, scores, *weights, kernels=kernels, limit=self.limit)
+    def compute(
+        self, x: Tensor, ids: Tensor, scores: Tensor, capacity: int | None, kernels: Kernels
+    ) -> Tensor:
+        w13, w2, b13, b2 = (own(weight) for weight in (self.w13, self.w2, self.b13, self.b2))
+        return routed_experts(
+            x, ids, scores, w13, w2, b13, b2, kernels=kernels, limit=self.limit, capacity=capacity
+        )
 
 
 class MoE(nn.Module):
@@ -46,10 +83,16 @@ class MoE(nn.Module):
         self.experts = Experts(shape, layer)
         shared = shape.num_shared_experts * shape.moe_inter_dim
         self.shared_experts = FeedForward(shape.dim, shared, layer) if shared else None
+        self.dispatcher: Dispatcher = InPlace()
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, RouterStats]:
         routing, stats = self.router(x, context)
-        out = self.experts.forward(x.flatten(0, 1), *routing, context.kernels).view_as(x)
-        if self.shared_experts is not None:
-            out = out + self.shared_experts(x)
-        return out, stats
+        sent = self.dispatcher.dispatch(
+            x.flatten(0, 1), routing.experts, routing.weights, context.exact_dispatch
+        )
+        shared = (
+            None if self.shared_experts is None else self.shared_experts(x)
+        )  # As tokens travel.
+        *tokens, overflow = sent.arrive()
+        out = sent.combine(self.experts.forward(*tokens, context.kernels)).view_as(x)
+        return out if shared is None else out + shared, stats._replace(overflow=overflow)

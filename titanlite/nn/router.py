@@ -77,7 +77,9 @@ class Router(nn.Module):
             penalty = balancing.aux_loss_coeff * aux_loss + balancing.z_loss_coeff * z_loss
             weights = with_penalty(weights, penalty)
         entropy = -(probs.detach() * probs.detach().clamp(min=1e-30).log()).sum()
-        stats = RouterStats(counts.sum(0), entropy, aux_loss.detach(), z_loss.detach())
+        stats = RouterStats(
+            counts.sum(0), entropy, aux_loss.detach(), z_loss.detach(), scores.new_zeros(())
+        )
         return Routing(experts.flatten(0, 1), weights.flatten(0, 1)), stats
 
     def rebalance(self, counts: Tensor) -> None:

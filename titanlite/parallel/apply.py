@@ -1,9 +1,10 @@
-"""The one place that orders what is done to a model: recompute, then FSDP."""
+"""The one place that orders what is done to a model: experts, recompute, FSDP."""
 
 import torch
 
 from titanlite.config.schema import Config
 from titanlite.nn.decoder import Decoder
+from titanlite.parallel.expert import apply_expert_parallel
 from titanlite.parallel.fsdp import apply_fsdp
 from titanlite.parallel.recompute import apply_recompute
 from titanlite.parallel.world import World
@@ -11,7 +12,11 @@ from titanlite.parallel.world import World
 
 def apply(model: Decoder, config: Config, world: World, dtype: torch.dtype, offload: bool) -> None:
     """Change a model on the meta device, in place, to compute in `dtype` on `world`."""
+    if world.expert_mesh is not None:
+        apply_expert_parallel(model, world.expert_mesh, config.parallelism.expert_capacity_factor)
     apply_recompute(model, config.activation_checkpoint)
+    if world.layout.ranks > 1:
+        world.stopwatch.attach(model)
     # FSDP also does the casting and offloading. With none of the three, it would only copy.
     if world.layout.ranks > 1 or offload or dtype != next(model.parameters()).dtype:
         reshard = config.parallelism.fsdp_reshard_after_forward != "never"

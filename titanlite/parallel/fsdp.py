@@ -22,6 +22,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import Shard
 
 from titanlite.nn.decoder import Decoder
+from titanlite.parallel.shards import local
 from titanlite.parallel.world import World
 
 
@@ -40,8 +41,13 @@ def apply_fsdp(
     )
     stages: list[list[Any]] = []
     for block in model.blocks.values():
-        placement = functools.partial(_expert_placement, world.fsdp_mesh) if block.sparse else None
-        shard(block.bulk, shard_placement_fn=placement)
+        if block.sparse:
+            mesh = world.expert_fsdp_mesh
+            shard(
+                block.bulk, mesh=mesh, shard_placement_fn=functools.partial(_expert_placement, mesh)
+            )
+        else:
+            shard(block.bulk)
         register_fsdp_forward_method(block.bulk, "hold")
         block.run = functools.partial(block.bulk.hold, block.run)
         stages.append([shard(block), block.bulk])
@@ -72,6 +78,6 @@ def reshard(model: Decoder) -> None:
 
 
 def _expert_placement(mesh: DeviceMesh, weight: torch.nn.Parameter) -> Shard | None:
-    """With more ranks than experts, splitting by expert would leave most ranks only padding."""
+    """If the ranks cannot take equally many experts, each takes a part of every one."""
     ranks = mesh["shard"].size()
-    return Shard(1) if ranks > len(weight) and weight.shape[1] % ranks == 0 else None
+    return Shard(1) if len(local(weight)) % ranks and weight.shape[1] % ranks == 0 else None

@@ -1,5 +1,6 @@
 """How many ranks do what. Pure arithmetic, so a bad layout is refused before any process starts."""
 
+import math
 from dataclasses import dataclass
 
 from titanlite.config.schema import Parallelism, Training
@@ -11,6 +12,8 @@ from titanlite.nn.shape import Shape
 class Layout:
     replicate: int = 1
     shard: int = 1
+    expert: int = 1
+    """Adds no ranks: each copy of the model splits its experts over this many of its own."""
 
     @property
     def ranks(self) -> int:
@@ -53,7 +56,18 @@ def plan_layout(config: Parallelism, shape: Shape, ranks: int) -> Layout:
             f"parallelism.data_parallel_shard_degree = {shard} needs {shard * replicate} ranks, "
             f"and there are {ranks}. Set it to -1, or change NGPU."
         )
-    return Layout(replicate, ranks // replicate)
+    shard, expert = ranks // replicate, config.expert_parallel_degree if shape.moe_layers else 1
+    if shape.num_experts % expert or shard % expert:
+        whose = (
+            f"the model's {shape.num_experts} experts"
+            if shape.num_experts % expert
+            else f"the {shard} ranks that share a copy of the model"
+        )
+        raise UserError(
+            f"parallelism.expert_parallel_degree = {expert} does not divide {whose}.\n"
+            f"On {ranks} ranks, use {one_of(divisors(math.gcd(shape.num_experts, shard)))}."
+        )
+    return Layout(replicate, shard, expert)
 
 
 def plan_batching(config: Training, layout: Layout) -> Batching:

@@ -10,11 +10,13 @@ from titanlite.config.schema import ActivationCheckpoint
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.unit import Unit
 from titanlite.ops.flash import SDPA_OPS
+from titanlite.parallel.exchange import SIZES_OP, TRANSFER_OPS
 
 # Kept in every mode: a recomputed score can differ in its last bit, and so could the choice.
-ROUTING = [torch.ops.titanlite.choose_experts.default]
+ROUTING = [torch.ops.titanlite.choose_experts.default, SIZES_OP]
 COSTLY = [
     *SDPA_OPS,
+    *TRANSFER_OPS,
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.titanlite.attention_forward.default,

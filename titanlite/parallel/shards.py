@@ -1,7 +1,8 @@
 """The part of a possibly sharded tensor that this rank holds."""
 
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 
 # Private in 2.11 to 2.13. It is what torch.distributed.checkpoint places shards with.
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -12,6 +13,14 @@ from titanlite.nn.init import Region, whole
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, sharing its memory. For use outside autograd."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def distribute(module: nn.Module, mesh: DeviceMesh, placement: Placement, *names: str) -> None:
+    """Split the module's own parameters, or those named, over `mesh`. For the meta device."""
+    for name, weight in list(module.named_parameters(recurse=False)):
+        if name in names or not names:
+            split = distribute_tensor(weight.detach(), mesh, [placement], src_data_rank=None)
+            module.register_parameter(name, nn.Parameter(split, weight.requires_grad))
 
 
 def locate(tensor: Tensor) -> tuple[Tensor, Region]:

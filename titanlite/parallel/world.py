@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from titanlite.config.schema import Comm
 from titanlite.errors import UserError
 from titanlite.parallel.layout import Layout
+from titanlite.parallel.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,25 @@ class World:
         self.layout, self.device = layout, device
         self.rank = dist.get_rank()
         self.data_rank = self.rank
-        mesh = init_device_mesh(
-            device.type, (layout.replicate, layout.shard), mesh_dim_names=("replicate", "shard")
-        )
-        self.fsdp_mesh: DeviceMesh = mesh if layout.replicate > 1 else mesh["shard"]
-        self.groups = [*mesh.get_all_groups(), dist.group.WORLD]
+        self.groups: list[Any] = [dist.group.WORLD]
+        self.fsdp_mesh = self._sharding(self._mesh(replicate=layout.replicate, shard=layout.shard))
+        self.expert_fsdp_mesh, self.expert_mesh = self.fsdp_mesh, None
+        if layout.expert > 1:
+            # Experts come last, so the all-to-all is among neighbouring ranks: within a node.
+            mesh = self._mesh(replicate=layout.replicate, shard=-1, expert=layout.expert)
+            self.expert_fsdp_mesh, self.expert_mesh = self._sharding(mesh), mesh["expert"]
+        self.stopwatch = Stopwatch(device.type == "cuda")
         self.patient = self.new_patient_group()
+
+    def _mesh(self, **sizes: int) -> DeviceMesh:
+        """Arrange all ranks in a grid. One size may be -1."""
+        shape = torch.empty(self.layout.ranks, device="meta").view(*sizes.values()).shape
+        mesh = init_device_mesh(self.device.type, tuple(shape), mesh_dim_names=tuple(sizes))
+        self.groups += [group for group in mesh.get_all_groups() if group not in self.groups]
+        return mesh
+
+    def _sharding(self, mesh: DeviceMesh) -> DeviceMesh:
+        return mesh["replicate", "shard"] if self.layout.replicate > 1 else mesh["shard"]
 
     def new_patient_group(self) -> Any:
         """Waiting for a slow disk must not count as a hang, so it has groups with no real deadline."""
@@ -112,14 +126,13 @@ def process_group(place: Place, comm: Comm) -> Iterator[None]:
     if dist.is_initialized():
         yield
         return
-    if place.ranks > 1:
-        _default_to_slurm_address()
+    timeout = timedelta(seconds=comm.init_timeout_seconds)
     dist.init_process_group(
         "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo",
         rank=place.rank,
         world_size=place.ranks,
-        store=dist.HashStore() if place.ranks == 1 else None,
-        timeout=timedelta(seconds=comm.init_timeout_seconds),
+        store=dist.HashStore() if place.ranks == 1 else _join_store(place, timeout),
+        timeout=timeout,
     )
     failed = True
     try:
@@ -140,7 +153,7 @@ def slurm_address() -> tuple[str, str] | None:
     return first, str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000)
 
 
-def _default_to_slurm_address() -> None:
+def _join_store(place: Place, timeout: timedelta) -> dist.Store:
     if address := slurm_address():
         os.environ.setdefault("MASTER_ADDR", address[0])
         os.environ.setdefault("MASTER_PORT", address[1])
@@ -148,3 +161,13 @@ def _default_to_slurm_address() -> None:
         raise UserError(
             "several ranks need MASTER_ADDR and MASTER_PORT. Set them, or use run_train.sh."
         )
+    try:
+        store, _, _ = next(dist.rendezvous("env://", place.rank, place.ranks, timeout=timeout))
+    except dist.DistError:
+        raise UserError(
+            f"the {place.ranks} ranks did not all meet at "
+            f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']} "
+            "within comm.init_timeout_seconds. Check that each has started and can reach it."
+        ) from None
+    # torchrun's store outlives a restart, with the dead ranks' addresses still in it.
+    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

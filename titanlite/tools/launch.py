@@ -9,16 +9,18 @@ from pathlib import Path
 
 import torch
 
+from titanlite.config import keys
 from titanlite.config.schema import Config
 from titanlite.errors import RunFailure, UserError
 from titanlite.models import resolve
 from titanlite.nn.cost import cost
+from titanlite.parallel.agreement import check_agreement
 from titanlite.parallel.layout import Layout, plan_batching, plan_layout
 from titanlite.parallel.world import Place, World, process_group
 from titanlite.tools.generate import Sampling, generate
 from titanlite.train.device import GIB, determinism, total_memory
 from titanlite.train.loop import train
-from titanlite.train.records import run_folder
+from titanlite.train.records import run_folder, versions
 from titanlite.train.stopping import die_with_launcher
 
 SAMPLE_TOKENS = 200
@@ -30,6 +32,7 @@ def launch(config: Config) -> Path:
     with determinism(config.debug), _explaining_memory(config):
         layout = check(config, place)
         with process_group(place, config.comm):
+            check_agreement(keys.flatten({"version": versions(), **config.model_dump()}))
             complete = train(config, World(layout, place.device))
     saved = config.checkpoint.enable and not config.checkpoint.load_only
     if complete and saved and config.job.sample_prompt and place.rank == 0:

@@ -11,7 +11,7 @@ import time
 import psutil
 
 from titanlite.config.load import load_config
-from titanlite.errors import UserError
+from titanlite.errors import RunFailure, UserError
 from titanlite.output import configure_logging, report_error
 
 log = logging.getLogger("titanlite.launcher")
@@ -22,6 +22,31 @@ def number(name: str, default: int, least: int) -> int:
     if text and not (text.isdecimal() and int(text) >= least):
         raise UserError(f"{name}={text} should be a whole number, at least {least}.")
     return int(text) if text else default
+
+
+def _nodes(timeout: int) -> tuple[int, list[str]]:
+    """The number of nodes, and torchrun's options for joining them."""
+    from titanlite.parallel.world import slurm_address
+
+    nodes = number("NNODES", number("SLURM_STEP_NUM_NODES", 1, least=1), least=1)
+    if nodes == 1:
+        return 1, ["--standalone", "--local-addr=127.0.0.1"]
+    node = number("NODE_RANK", number("SLURM_NODEID", nodes, least=0), least=0)
+    if node >= nodes:
+        raise UserError(f"with NNODES={nodes}, set NODE_RANK on each node, from 0 to {nodes - 1}.")
+    slurm_host, slurm_port = slurm_address() or (None, "29500")
+    host = os.environ.get("MASTER_ADDR") or slurm_host
+    if not host:
+        raise UserError(f"with NNODES={nodes}, set MASTER_ADDR to the address of node 0.")
+    port = number("MASTER_PORT", int(slurm_port), least=1)
+    options = {
+        "nnodes": nodes,
+        "node-rank": node,
+        "master-addr": host,
+        "master-port": port,
+        "rdzv-conf": f"timeout={timeout}",
+    }
+    return nodes, [f"--{name}={value}" for name, value in options.items()]
 
 
 def _forward_stop_signals() -> threading.Event:
@@ -73,10 +98,9 @@ def launch_ranks(words: list[str]) -> int:
     local_ranks = number("NGPU", gpus or 1, least=1)
     if gpus and local_ranks > gpus:
         raise UserError(f"NGPU={local_ranks}, but only {gpus} GPUs are visible. Lower NGPU.")
-    if number("NNODES", 1, least=1) > 1:
-        raise UserError("run_train.sh does not join nodes. Use torchrun -m titanlite.train.")
+    nodes, joining = _nodes(config.comm.init_timeout_seconds)
     shape = resolve(config.model)[1]
-    plan_batching(config.training, plan_layout(config.parallelism, shape, local_ranks))
+    plan_batching(config.training, plan_layout(config.parallelism, shape, nodes * local_ranks))
     if not gpus:
         log.info("No GPU is visible, so this runs on the CPU, as %d gloo process(es).", local_ranks)
     if local_ranks > 1:
@@ -86,7 +110,7 @@ def launch_ranks(words: list[str]) -> int:
 
     for part in ("", ".multiprocessing.api", ".agent.server.api"):
         logging.getLogger(f"torch.distributed.elastic{part}").setLevel(logging.CRITICAL)
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={local_ranks}"]
+    options = [*joining, f"--nproc-per-node={local_ranks}"]
     # On a signal torchrun allows its ranks 30 seconds, so it is left only those that mean "now".
     options.append("--signals-to-handle=SIGHUP,SIGQUIT")
     asked_to_stop = _forward_stop_signals()
@@ -94,6 +118,12 @@ def launch_ranks(words: list[str]) -> int:
         torchrun.run(torchrun.parse_args([*options, "-m", "--", "titanlite.train", *words]))
     except SignalException as stop:
         return 128 + stop.sigval
+    except torch.distributed.DistError as error:
+        raise RunFailure(
+            f"cannot reach the other nodes ({str(error).splitlines()[0][:160]}).\nCheck that all "
+            f"{nodes} "
+            "are running, with their own NODE_RANK and the same MASTER_ADDR and MASTER_PORT."
+        ) from None
     except ChildFailedError as failure:
         if any(each.exitcode == 2 for each in failure.failures.values()):
             return 2  # The rank has said what the mistake was.

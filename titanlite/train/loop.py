@@ -9,6 +9,8 @@ from collections.abc import Callable
 from titanlite.config.schema import Config
 from titanlite.data.loader import prefetched
 from titanlite.errors import RunFailure
+from titanlite.parallel.agreement import check_agreement
+from titanlite.parallel.watchdog import Watchdog
 from titanlite.parallel.world import World
 from titanlite.train import records, stopping
 from titanlite.train.device import manual_gc
@@ -17,7 +19,8 @@ from titanlite.train.metrics import Metrics
 from titanlite.train.optimizer import lr_factor
 from titanlite.train.origin import Origin
 from titanlite.train.profiling import profiling
-from titanlite.train.saver import Saver
+from titanlite.train.report import Report
+from titanlite.train.saver import Saver, data_identity
 from titanlite.train.start import announce, settle
 from titanlite.train.step import train_step
 from titanlite.train.trainee import Trainee, build_trainee
@@ -35,6 +38,9 @@ def train(config: Config, world: World) -> bool:
         origin = Origin(config, world)
         config = settle(origin.with_global_batch(config), world)
         feed = origin.open_feed(config)
+        check_agreement(
+            {f"data ({key})": value for key, value in data_identity(config, feed).items()}
+        )
         done = origin.position.step
         if done >= config.training.steps:
             log.info(
@@ -75,19 +81,21 @@ def _run_steps(
     """Returns the last step taken."""
     world, training = trainee.world, config.training
     steps = range(feed.start.step + 1, training.steps + 1)
+    busy_s = 0.0
     with (
         profiling(config.profiling, records.run_folder(config), world, feed.start.step) as profile,
         prefetched(feed.batch, steps, pin=world.device.type == "cuda") as batches,
         manual_gc(),
+        Watchdog(world, config.comm.init_timeout_seconds) as watchdog,
     ):
         for step in steps:
             start = time.perf_counter()
             batch = next(batches)
             data_s = time.perf_counter() - start
             lr = config.optimizer.lr * lr_factor(config.lr_scheduler, training.steps, step)
-            report = train_step(
-                trainee, batch, lr, {"stop": wants_stop(), "save_failed": saver.failed}
-            )
+            notes = {"stop": wants_stop(), "save_failed": saver.failed, "busy_s": busy_s + data_s}
+            report = train_step(trainee, batch, lr, notes)
+            busy_s = world.stopwatch.take()  # Known only now, so it travels with the next step.
             seconds = time.perf_counter() - start
 
             if report.skipped:
@@ -98,29 +106,36 @@ def _run_steps(
             ):
                 extra |= validate(trainee, feed, config.validation.local_batch_size)
             metrics.record(step, report, seconds, extra)
-            profile(step)
-
-            # The report is the same on every rank, so all of them take the same turns here.
-            if report.notes["save_failed"].any():
-                saver.wait()
-            if trainee.guard.skips_in_a_row >= training.max_skipped_steps:
-                _give_up(step, trainee, saver)
-            cause = report.notes["stop"].max()
-            if cause or step == steps[-1] or saver.due(step):
-                saver.save(step, last=bool(cause) or step == steps[-1])
-            if cause and step != steps[-1]:
-                then = (
-                    "The same command resumes."
-                    if saver.enabled
-                    else "Checkpoints are off, so nothing was saved."
-                )
-                log.info("Stopped after step %d by %s. %s", step, stopping.CAUSES[int(cause)], then)
-                break
+            with watchdog.paused():
+                profile(step)
+                if _save_or_stop(step, report, config, trainee, saver):
+                    break
             if step == steps[0]:
-                world.set_timeout(config.comm.train_timeout_seconds)
+                watchdog.set_timeout(config.comm.train_timeout_seconds)
             if step % training.gc_freq == 0:
                 gc.collect(1)
     return step
+
+
+def _save_or_stop(
+    step: int, report: Report, config: Config, trainee: Trainee, saver: Saver
+) -> bool:
+    """Returns whether to stop early. The report is the same on every rank, so all of them agree."""
+    if report.notes["save_failed"].any():
+        saver.wait()
+    if trainee.guard.skips_in_a_row >= config.training.max_skipped_steps:
+        _give_up(step, trainee, saver)
+    cause, finished = int(report.notes["stop"].max()), step == config.training.steps
+    if cause or finished or saver.due(step):
+        saver.save(step, last=bool(cause) or finished)
+    if cause and not finished:
+        then = (
+            "The same command resumes."
+            if saver.enabled
+            else "Checkpoints are off, so nothing was saved."
+        )
+        log.info("Stopped after step %d by %s. %s", step, stopping.CAUSES[cause], then)
+    return bool(cause)
 
 
 def _give_up(step: int, trainee: Trainee, saver: Saver) -> None:

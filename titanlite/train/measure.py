@@ -50,7 +50,7 @@ def measure(trainee: Trainee, loss: Tensor, tally: Tally, notes: Mapping[str, fl
     losses = loss.new_zeros(world.layout.data)
     losses[world.data_rank] += loss
 
-    routed = loss.new_zeros(len(shape.moe_layers), shape.num_experts + 3)
+    routed = loss.new_zeros(len(shape.moe_layers), shape.num_experts + 4)
     for layer, (counts, *sums) in tally.entries:
         routed[shape.moe_layers.index(layer)] += torch.cat([counts, torch.stack(sums)])
 
@@ -62,8 +62,8 @@ def measure(trainee: Trainee, loss: Tensor, tally: Tally, notes: Mapping[str, fl
         "losses": losses,
         "squares": squares.to(loss.device, non_blocking=True),
         "checksums": checksums.to(loss.device, non_blocking=True),
-        "counts": routed[:, :-3],
-        "routers": routed[:, -3:],
+        "counts": routed[:, :-4],
+        "routers": routed[:, -4:],
         "notes": host.to(loss.device, non_blocking=True),
     }
     return Measured(trainee, parts, list(notes))

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.parallel.world import World
@@ -80,6 +82,14 @@ class Metrics(contextlib.ExitStack):
             "max_loss": float(report.losses.max() * len(report.losses)),
         }
         shown = step % self.config.log_freq == 0 or step in (self.first_step, self.last_step)
+        if self.world.layout.expert > 1:
+            line |= {"exact_dispatch": report.exact_dispatch, "replayed": report.replayed}
+        if self.world.layout.ranks > 1 and step > self.first_step:
+            busy = report.notes["busy_s"]
+            line |= {
+                "slowest_rank": int(busy.argmax()),
+                "slowest_rank_lag_s": float(busy.max() - np.median(busy)),
+            }
         if report.moe_layers:
             line |= _routing(report, self.rates.tokens_per_step, with_load=shown)
         if self.world.rank == 0:
@@ -139,7 +149,7 @@ def _routing(report: Report, tokens: int, with_load: bool) -> dict[str, Any]:
             "router_entropy": float(sums[0] / tokens),
             **({"expert_load": counts.astype(int).tolist()} if with_load else {}),
         }
-    _, aux_loss, z_loss = report.routers.mean(0).tolist()
+    _, aux_loss, z_loss, _ = report.routers.mean(0).tolist()
     losses = {
         name: value for name, value in {"aux_loss": aux_loss, "z_loss": z_loss}.items() if value
     }

@@ -19,11 +19,17 @@ class Report:
     counts: np.ndarray
     """[MoE layers, experts]: the tokens that each expert got."""
     routers: np.ndarray
-    """[MoE layers, 3]: summed entropy, the auxiliary loss and the z-loss."""
+    """[MoE layers, 4]: summed entropy, the auxiliary loss, the z-loss and the overflows."""
     notes: dict[str, np.ndarray]
     """Each rank's host values."""
     skipped: str | None = None
     """Why the step did not change the weights, if it did not."""
+    exact_dispatch: bool = False
+    replayed: bool = False
+
+    @property
+    def overflowed(self) -> bool:
+        return bool(self.routers[:, 3].any())
 
     @property
     def loss(self) -> float:

@@ -15,21 +15,32 @@ from titanlite.train.trainee import Trainee
 
 def train_step(trainee: Trainee, batch: Batch, lr: float, notes: Mapping[str, float]) -> Report:
     """Train on `batch`. `notes` are this rank's host values, which all ranks get back."""
-    measured = forward_backward(trainee, batch, notes)
+    exact = trainee.dispatch.exact
+    measured = forward_backward(trainee, batch, notes, exact)
     report = measured.read()
+    trainee.dispatch.observe(report.overflowed)
+    replayed = report.overflowed and not exact
+    if replayed:  # Some tokens missed their experts. That pass has changed nothing but gradients.
+        trainee.optimizer.zero_grad()
+        measured = forward_backward(trainee, batch, notes, exact_dispatch=True)
+        report = measured.read()
     skipped = trainee.guard.objection(report)
     if not skipped:
         update(trainee, measured, lr, min(1.0, trainee.max_norm / (report.grad_norm + 1e-6)))
     trainee.optimizer.zero_grad()
-    return dataclasses.replace(report, skipped=skipped)
+    return dataclasses.replace(
+        report, skipped=skipped, exact_dispatch=exact or replayed, replayed=replayed
+    )
 
 
-def forward_backward(trainee: Trainee, batch: Batch, notes: Mapping[str, float]) -> Measured:
+def forward_backward(
+    trainee: Trainee, batch: Batch, notes: Mapping[str, float], exact_dispatch: bool = False
+) -> Measured:
     """Leave the step's reduced gradients on the parameters, and its numbers on the device."""
     tally = Tally()
     total = torch.zeros((), dtype=torch.float64, device=trainee.world.device)
     for microbatch in batch.microbatches:
-        loss = forward(trainee, microbatch.to(trainee.world.device), batch, tally)
+        loss = forward(trainee, microbatch.to(trainee.world.device), batch, tally, exact_dispatch)
         loss.backward()
         total += loss.detach()
     return measure(trainee, total, tally, notes)
@@ -41,8 +52,12 @@ def update(trainee: Trainee, measured: Measured, lr: float, gradient_scale: floa
         router.rebalance(measured.counts(layer))
 
 
-def forward(trainee: Trainee, part: Microbatch, batch: Batch, tally: Tally) -> Tensor:
+def forward(
+    trainee: Trainee, part: Microbatch, batch: Batch, tally: Tally, exact_dispatch: bool
+) -> Tensor:
     # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
     weights = 1 / batch.tokens, 1 / batch.rows
-    context = Context(trainee.kernels, part.positions, part.documents, *weights, tally)
+    context = Context(
+        trainee.kernels, part.positions, part.documents, *weights, tally, exact_dispatch
+    )
     return trainee.model(part.tokens, part.labels, context)

@@ -16,6 +16,7 @@ from titanlite.parallel.shards import locate
 from titanlite.parallel.world import World
 from titanlite.train.guard import Guard
 from titanlite.train.optimizer import Adam
+from titanlite.train.replay import DispatchChoice
 
 DEFAULT_BALANCING = 1e-3
 
@@ -31,14 +32,20 @@ class Trainee:
     max_norm: float
     fingerprints: bool
     guard: Guard
+    dispatch: DispatchChoice
 
     def counters(self) -> dict[str, Any]:
         """What steers later steps, besides the tensors and the position in the data."""
         guard = {"norms": self.guard.norms, "skips_in_a_row": self.guard.skips_in_a_row}
-        return {"optimizer_updates": self.optimizer.updates, "guard": guard}
+        return {
+            "optimizer_updates": self.optimizer.updates,
+            "guard": guard,
+            "exact_steps_left": self.dispatch.exact_steps_left,
+        }
 
     def restore_counters(self, state: dict[str, Any]) -> None:
         self.optimizer.updates = state["optimizer_updates"]
+        self.dispatch.exact_steps_left = state.get("exact_steps_left", 0)
         self.guard.norms, self.guard.skips_in_a_row = (
             state["guard"]["norms"],
             state["guard"]["skips_in_a_row"],
@@ -87,4 +94,5 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
         config.training.max_norm,
         config.debug.deterministic,
         Guard(config.training),
+        DispatchChoice(config.parallelism.expert_dispatch == "exact"),
     )

@@ -22,7 +22,13 @@ def validate(trainee: Trainee, feed: Feed, batch_size: int) -> dict[str, float]:
     for first in range(0, text.rows, batch_size * world.layout.data):
         first += world.data_rank * batch_size
         part = text.microbatch(range(first, first + batch_size), feed.eos)
-        loss += forward(trainee, part.to(world.device), Batch([part], rows=1, tokens=1), Tally())
+        loss += forward(
+            trainee,
+            part.to(world.device),
+            Batch([part], rows=1, tokens=1),
+            Tally(),
+            exact_dispatch=True,
+        )
         labels = part.labels[part.labels >= 0].numpy()
         tokens += len(labels)
         text_bytes += feed.tokenizer.byte_count(labels) if feed.tokenizer_fits else 0
@@ -31,6 +37,7 @@ def validate(trainee: Trainee, feed: Feed, batch_size: int) -> dict[str, float]:
     sums = torch.stack([loss, loss.new_tensor(tokens), loss.new_tensor(text_bytes)])
     dist.all_reduce(sums)
     nats, all_tokens, all_bytes = sums.tolist()
+    world.stopwatch.take()  # Not a part of any step.
     result = {"validation_loss": nats / all_tokens}
     return result | (
         {"validation_bits_per_byte": nats / math.log(2) / all_bytes} if all_bytes else {}

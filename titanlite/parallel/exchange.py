@@ -1,0 +1,114 @@
+"""Rows of tokens to other ranks and their sums back. Each direction is the other's gradient.
+
+PyTorch's functional collectives, which compile and can be kept by activation checkpointing, have
+no public name (2.11 to 2.13). They are used here and nowhere else.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed._functional_collectives  # Registers the ops' fake kernels.
+import torch.nn.functional as F
+from torch import Tensor
+
+collectives = torch.ops._c10d_functional
+
+
+class Route(NamedTuple):
+    """Which tokens go to which peer. Rows are ordered by peer, then by token."""
+
+    sources: Tensor
+    """[rows]: the token in each row that is sent."""
+    slots: Tensor
+    """[tokens, places]: the rows that each token is in."""
+    present: Tensor
+    """[tokens, places]: which of those slots are real."""
+    sent: list[int]
+    received: list[int]
+    group: str
+
+
+def start_all_to_all(rows: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
+    """The result may be read only through `wait`."""
+    return collectives.all_to_all_single(rows.contiguous(), received, sent, group)
+
+
+# These two are custom ops so that checkpointing keeps their small results, and repeats neither.
+@torch.library.custom_op("titanlite::exchange_sizes", mutates_args=())
+def exchange_sizes(sizes: Tensor, group: str) -> Tensor:
+    """Swap the rows of [peers, n] and bring both to the host: exact dispatch's one read."""
+    ones = [1] * len(sizes)
+    return torch.stack(
+        [sizes, collectives.wait_tensor(start_all_to_all(sizes, ones, ones, group))]
+    ).cpu()
+
+
+@torch.library.custom_op("titanlite::bring_home", mutates_args=())
+def bring_home(
+    rows: Tensor, slots: Tensor, present: Tensor, sent: list[int], received: list[int], group: str
+) -> Tensor:
+    back = collectives.wait_tensor(start_all_to_all(rows, sent, received, group))
+    return F.embedding_bag(slots, back, mode="sum", per_sample_weights=present.to(back.dtype))
+
+
+@bring_home.register_fake
+def _(rows: Tensor, slots: Tensor, *_: Any) -> Tensor:
+    return rows.new_empty(len(slots), rows.shape[1])
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, blank: Tensor | None, *route: Any) -> Tensor:
+        sources, slots, present, *ctx.peers = route
+        ctx.save_for_backward(slots, present)
+        rows = x.index_select(0, sources)
+        if blank is not None:
+            rows = rows.masked_fill(blank[:, None], 0)
+        sent, received, group = ctx.peers
+        return start_all_to_all(rows, received, sent, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return bring_home(grad, *ctx.saved_tensors, *ctx.peers), *[None] * 7
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return collectives.wait_tensor(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, *route: Any) -> Tensor:
+        sources, slots, present, *ctx.peers = route
+        ctx.save_for_backward(sources)
+        return bring_home(rows, slots, present, *ctx.peers)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        sent, received, group = ctx.peers
+        rows = start_all_to_all(grad.index_select(0, *ctx.saved_tensors), received, sent, group)
+        return collectives.wait_tensor(rows), *[None] * 6
+
+
+def spread(x: Tensor, route: Route, blank: Tensor | None = None) -> Tensor:
+    """Start sending each token's row to its peers, with zeros in the `blank` rows."""
+    return _Spread.apply(x, blank, *route)
+
+
+def wait(x: Tensor) -> Tensor:
+    return _Wait.apply(x)
+
+
+def collect(rows: Tensor, route: Route) -> Tensor:
+    """Send the rows back to where they came from, and add up each token's in a fixed order."""
+    return _Collect.apply(rows, *route)
+
+
+SIZES_OP = torch.ops.titanlite.exchange_sizes.default
+TRANSFER_OPS = (collectives.all_to_all_single.default, torch.ops.titanlite.bring_home.default)

@@ -1,0 +1,122 @@
+"""Expert parallelism: each rank holds some experts, and tokens travel to them.
+
+A token goes to a rank once, however many of its experts live there, and one sum comes back.
+Static dispatch sends buffers of a fixed size and reads nothing. If they overflow, the step's
+report says so, and the step is run again with exact sizes.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+
+from titanlite.nn.decoder import Decoder
+from titanlite.nn.moe import Arrived, Dispatched
+from titanlite.nn.shape import Shape
+from titanlite.parallel.exchange import Route, collect, exchange_sizes, spread, wait
+from titanlite.parallel.shards import distribute
+
+
+def apply_expert_parallel(model: Decoder, mesh: DeviceMesh, capacity_factor: float) -> None:
+    shape, peers = model.shape, mesh.size()
+    dispatcher = AllToAll(
+        mesh.get_group().group_name,
+        peers,
+        mesh.get_local_rank(),
+        shape.num_experts // peers,
+        visit_chance(shape, peers),
+        capacity_factor,
+    )
+    for block in model.blocks.values():
+        if block.sparse:
+            distribute(block.moe.experts, mesh, Shard(0))
+            block.moe.dispatcher = dispatcher
+
+
+def visit_chance(shape: Shape, peers: int) -> float:
+    """The chance, under even routing, that a token has at least one expert on a given rank."""
+    experts, open_share = shape.num_experts, 1.0
+    if peers % shape.num_expert_groups == 0:  # The rank lies in one group, which must be chosen.
+        open_share = shape.num_limited_groups / shape.num_expert_groups
+    choices = round(experts * open_share)
+    return open_share * (
+        1 - math.comb(choices - experts // peers, shape.top_k) / math.comb(choices, shape.top_k)
+    )
+
+
+@dataclass(frozen=True)
+class AllToAll:
+    group: str
+    peers: int
+    rank: int
+    local_experts: int
+    visit_chance: float
+    capacity_factor: float
+
+    def capacities(self, tokens: int, top_k: int) -> tuple[int, int]:
+        """Static dispatch's room: rows for each peer, and token-expert pairs on each rank."""
+        rows = min(tokens, math.ceil(self.capacity_factor * self.visit_chance * tokens))
+        most_pairs = self.peers * rows * min(top_k, self.local_experts)
+        return rows, min(most_pairs, math.ceil(self.capacity_factor * tokens * top_k))
+
+    def dispatch(self, x: Tensor, ids: Tensor, scores: Tensor, exact: bool) -> Dispatched:
+        max_rows, max_pairs = self.capacities(*ids.shape)
+        peers = torch.arange(self.peers, device=x.device)
+        pairs = (ids // self.local_experts == peers[:, None, None]).sum(-1)  # [peers, tokens]
+        wanted = pairs > 0
+        counts = wanted.sum(1)
+        capacity = max_pairs
+        if exact:
+            # At least one row, if only a blank one, so that no kernel meets an empty tensor.
+            sizes = counts.clamp(min=1)
+            mine, theirs = exchange_sizes(
+                torch.stack([sizes, pairs.sum(1)], 1), self.group
+            ).mT.tolist()
+            sent, received, capacity = mine[0], theirs[0], max(1, sum(theirs[1]))
+        else:
+            sizes = torch.full_like(counts, max_rows)
+            sent = received = [max_rows] * self.peers
+        route, blank = _route(wanted, sizes, sent, received, ids.shape[1], self.group)
+
+        # Ids travel as floats beside the scores, plus one, so that a blank row names no expert.
+        choices = spread(torch.cat([scores, ids + 1], 1), route, blank)
+        rows = spread(x, route)
+
+        def arrive() -> Arrived:
+            their_scores, their_ids = wait(choices).chunk(2, 1)
+            local = their_ids.long() - 1 - self.rank * self.local_experts
+            here = (local >= 0) & (local < self.local_experts)
+            overflow = (counts.max() > max_rows) | (here.sum() > max_pairs)
+            local = local.masked_fill(~here, self.local_experts)
+            return Arrived(wait(rows), local, their_scores.contiguous(), capacity, overflow.float())
+
+        return Dispatched(arrive, lambda out: collect(out, route))
+
+
+def _route(
+    wanted: Tensor, sizes: Tensor, sent: list[int], received: list[int], top_k: int, group: str
+) -> tuple[Route, Tensor]:
+    """Lay out `sizes` rows for each peer. Also returns which rows are only padding."""
+    first_wanted, order = wanted.byte().sort(dim=1, descending=True, stable=True)
+
+    def leading(table: Tensor) -> Tensor:
+        if sent is received:
+            return table[:, : sent[0]].flatten()
+        return torch.cat([row[:size] for row, size in zip(table, sent, strict=True)])
+
+    place = wanted.cumsum(1) - 1
+    fits = wanted & (place < sizes[:, None])
+    slots = (place + (sizes.cumsum(0) - sizes)[:, None]) * fits
+    visited = fits.T.byte().argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    route = Route(
+        leading(order).int(),
+        slots.T.gather(1, visited).int(),
+        fits.T.gather(1, visited),
+        sent,
+        received,
+        group,
+    )
+    return route, leading(first_wanted) == 0

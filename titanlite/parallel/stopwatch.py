@@ -1,0 +1,46 @@
+"""Times the parts of a step in which a rank does not wait for FSDP, to find the slowest rank.
+
+Whole steps take equally long on every rank, since the quick ones wait.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from titanlite.nn.decoder import Decoder
+
+
+class Stopwatch:
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.marks: list[Any] = []
+
+    def attach(self, model: Decoder) -> None:
+        """Time the forward pass of the blocks and the loss. Call this before FSDP adds its hooks."""
+        for block in model.blocks.values():
+            block.run = self._timed(block.run)
+        model.output.register_forward_pre_hook(self._mark)
+        model.output.register_forward_hook(self._mark)
+
+    def take(self) -> float:
+        """The seconds since the last call. After a host read, this does not wait."""
+        spans, self.marks = zip(self.marks[::2], self.marks[1::2], strict=False), []
+        return sum(a.elapsed_time(b) / 1000 if self.on_gpu else b - a for a, b in spans)
+
+    def _mark(self, *_: object) -> None:
+        if self.on_gpu:
+            self.marks.append(torch.cuda.Event(enable_timing=True))
+            self.marks[-1].record()
+        else:
+            self.marks.append(time.perf_counter())
+
+    def _timed(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            self._mark()
+            result = run(*args)
+            self._mark()
+            return result
+
+        return timed

@@ -1,0 +1,158 @@
+"""Ends a job in which a rank is dead or stuck, and says which rank and where.
+
+A thread on each rank watches its count of collectives. When that stalls, or a collective fails,
+the rank raises an alarm in the job's key-value store, and every live rank answers with its count
+and its stack. The rank that gives no answer, or else the one that is behind, is to blame.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+import torch.distributed as dist
+
+from titanlite.output import say_once
+from titanlite.parallel.world import World
+
+POLL_SECONDS = 0.5
+ANSWER_SECONDS = 4
+
+
+class Watchdog:
+    def __init__(self, world: World, seconds: int) -> None:
+        self.world, self.ranks = world, world.layout.ranks
+        self.hosts = world.gather(socket.gethostname())
+        # The default store has no public getter (2.11 to 2.13). The name keeps runs apart.
+        name = world.on_first(lambda: f"watchdog/{time.time_ns()}")
+        self.store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self.trainer = threading.get_ident()
+        self.patient, self.moved = False, time.monotonic()
+        self.closed, self.alarm, self.ending = (
+            threading.Event(),
+            threading.Event(),
+            threading.Lock(),
+        )
+        self.set_timeout(seconds)
+
+    def __enter__(self) -> Self:
+        self.threads = [
+            threading.Thread(target=t, daemon=True)
+            for t in (self._watch, self._listen)
+            if self.ranks > 1
+        ]
+        for thread in self.threads:
+            thread.start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, trace: Any) -> None:
+        lost_peer = isinstance(error, dist.DistError) or (
+            isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
+        )
+        if lost_peer and self.ranks > 1:
+            self._end(
+                f"a collective failed ({str(error).splitlines()[0][-160:]})",
+                traceback.format_tb(trace),
+            )
+        self.closed.set()
+        for thread in self.threads:
+            thread.join(2 * ANSWER_SECONDS)
+
+    def set_timeout(self, seconds: int) -> None:
+        self.seconds, self.moved = seconds, time.monotonic()
+        # The backend's own timeout names no rank, so it is only the second line of defence.
+        self.world.set_timeout(seconds + 5 * ANSWER_SECONDS)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that may take as long as it needs, such as a save."""
+        self.patient = True
+        try:
+            yield
+        finally:
+            self.moved, self.patient = time.monotonic(), False
+
+    def _progress(self) -> int:
+        # Private in 2.11 to 2.13.
+        return sum(group._get_sequence_number_for_group() for group in self.world.groups)
+
+    def _listen(self) -> None:
+        """On a thread of its own, because a cut link makes the store hang."""
+        with contextlib.suppress(RuntimeError):
+            while not self.closed.wait(POLL_SECONDS):
+                if self.store.check(["alarm"]):
+                    self.alarm.set()
+                    return
+
+    def _watch(self) -> None:
+        seen = self._progress()
+        while not self.closed.wait(POLL_SECONDS):
+            if (now := self._progress()) != seen or self.patient:
+                seen, self.moved = now, time.monotonic()
+            if self.alarm.is_set() or time.monotonic() - self.moved > self.seconds:
+                stack = traceback.format_stack(sys._current_frames()[self.trainer])
+                self._end(
+                    f"no progress for {self.seconds} s (comm.train_timeout_seconds, or "
+                    "init_timeout_seconds in the first step)",
+                    stack,
+                )
+
+    def _end(self, cause: str, stack: list[str]) -> NoReturn:
+        self.ending.acquire()  # Never released: the first thread here ends the process.
+        frames = "".join([frame for frame in stack if "/torch/nn/modules/" not in frame][-14:])
+        verdicts = [
+            f"{cause}. The node of rank 0 ({self.hosts[0]}) does not answer: it is dead, or the "
+            "link to "
+            f"it is down.\nThis node's ranks were waiting at:\n{frames}"
+        ]
+
+        def confer() -> None:
+            with contextlib.suppress(RuntimeError):
+                self.store.set(f"answer/{self.world.rank}", json.dumps([self._progress(), frames]))
+                if self.store.add("alarm", 1) == 1:
+                    self.store.set("verdict", f"{cause}. {self._blame()}")
+                verdicts.append(self.store.get("verdict").decode())
+
+        thread = threading.Thread(target=confer, daemon=True)
+        thread.start()
+        thread.join(2 * ANSWER_SECONDS)
+        say_once(f"error: {verdicts[-1].rstrip()}", topic="watchdog")
+        time.sleep(
+            2 * POLL_SECONDS
+        )  # The store may live in this process, and others still read it.
+        os._exit(1)
+
+    def _blame(self) -> str:
+        keys = [f"answer/{rank}" for rank in range(self.ranks)]
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while not self.store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        answers = {
+            r: json.loads(self.store.get(key))
+            for r, key in enumerate(keys)
+            if self.store.check([key])
+        }
+
+        def named(ranks: list[int]) -> str:
+            return ", ".join(f"rank {r} on {self.hosts[r]}" for r in ranks[:8]) + " and more" * (
+                len(ranks) > 8
+            )
+
+        if silent := [rank for rank in range(self.ranks) if rank not in answers]:
+            return (
+                f"No answer from {named(silent)}: dead, frozen or cut off.\n"
+                f"Rank {self.world.rank} was waiting at:\n{answers[self.world.rank][1]}"
+            )
+        least = min(progress for progress, _ in answers.values())
+        behind = [rank for rank, (progress, _) in answers.items() if progress == least]
+        if len(behind) == self.ranks:
+            return f"All ranks are in the same collective, so suspect a GPU or a link.\nRank 0 is at:\n{answers[0][1]}"
+        return (
+            f"Behind the others: {named(behind)}.\nRank {behind[0]} is at:\n{answers[behind[0]][1]}"
+        )

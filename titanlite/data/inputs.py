@@ -14,6 +14,13 @@ COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 TEXT_FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".parquet")
 TOKEN_FORMATS = (".npy", ".bin")
 MANIFEST = "manifest.json"
+LOCK = ".prepare.lock"
+SHARD_SUFFIX = ".tokens"
+
+
+def holds_shards(folder: Path) -> bool:
+    """True if `prepare` has written here, finished or not. A copy may lack the hidden lock."""
+    return (folder / LOCK).exists() or any(folder.glob(f"shard-*{SHARD_SUFFIX}"))
 
 
 def file_format(file: Path | str) -> str:
@@ -22,16 +29,22 @@ def file_format(file: Path | str) -> str:
     return os.path.splitext(stem)[1] if extension in COMPRESSIONS else extension
 
 
+def expand(name: str) -> list[Path]:
+    """The path that `name` is, or else those that it matches as a glob."""
+    name = os.path.expanduser(name)
+    if not os.path.exists(name) and os.path.exists(f"{name}.idx"):
+        name += ".bin"  # Megatron names its pairs without the extension.
+    matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    if not matches:
+        raise UserError(f"{name} matches no file. Paths are relative to {Path.cwd()}.")
+    return [Path(match) for match in matches]
+
+
 def find_files(inputs: Sequence[str]) -> list[Path]:
     """A folder gives its files of known formats. A file that is named or matched is always taken."""
     found: dict[Path, None] = {}
-    for name in map(os.path.expanduser, inputs):
-        if not os.path.exists(name) and os.path.exists(f"{name}.idx"):
-            name += ".bin"  # Megatron names its pairs without the extension.
-        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-        if not matches:
-            raise UserError(f"{name} matches no file. Paths are relative to {Path.cwd()}.")
-        for path in map(Path, matches):
+    for name in inputs:
+        for path in expand(name):
             if path.is_dir():
                 found |= dict.fromkeys(() if "**" in name else _in_folder(path))
             else:
@@ -67,7 +80,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Follow links, each folder once. Hidden entries and prepared shards are not text."""
-    if folder.resolve() in seen or (folder / ".prepare.lock").exists():
+    if folder.resolve() in seen or holds_shards(folder):
         return
     seen.add(folder.resolve())
     for entry in sorted(folder.iterdir()):

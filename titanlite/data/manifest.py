@@ -1,4 +1,4 @@
-"""The manifest of a folder of token shards. docs/formats.md describes it."""
+"""The manifest of a folder of token shards. docs/data.md describes it."""
 
 import json
 import re
@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from titanlite.config.load import read_json
-from titanlite.data.inputs import MANIFEST
+from titanlite.data.inputs import MANIFEST, holds_shards
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError
 from titanlite.files import sha256, write_atomically
 
 VERSION = 1
-SUFFIX = ".tokens"
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
@@ -77,7 +76,7 @@ def prepared_folders(path: Path) -> list[Path]:
     folder = path.parent if path.name == MANIFEST else path
     if not folder.is_dir():
         return []
-    if any(folder.glob(f"shard-*{SUFFIX}")) or (folder / ".prepare.lock").exists():
+    if holds_shards(folder):
         return [folder]
     totals = {
         int(m[1])

@@ -1,10 +1,12 @@
 """The order of rows, computed on demand: nothing here grows with the corpus."""
 
 import hashlib
+import struct
 
 import numpy as np
 
 ROUNDS = 8
+UINT64 = 2**64 - 1
 
 
 def shuffled(index: np.ndarray, size: int, key: str) -> np.ndarray:
@@ -12,22 +14,25 @@ def shuffled(index: np.ndarray, size: int, key: str) -> np.ndarray:
 
     A Feistel network permutes the next even power of two, and values beyond `size` go round again.
     """
-    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
-    low = np.uint64((1 << int(half)) - 1)
-    round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")[:ROUNDS]
-    values = index.astype(np.uint64)
-    pending = np.arange(len(values))
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & low
-        for round_key in round_keys:
-            left, right = right, left ^ (_scramble(right ^ round_key) & low)
-        values[pending] = left << half | right
-        pending = pending[values[pending] >= size]
-    return values.astype(np.int64)
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    low = (1 << half) - 1
+    round_keys = struct.unpack_from(f"<{ROUNDS}Q", hashlib.sha512(key.encode()).digest())
+
+    # A step needs a handful of rows, and for so few, plain integers are faster than arrays.
+    def place(value: int) -> int:
+        while True:
+            left, right = value >> half, value & low
+            for round_key in round_keys:
+                left, right = right, left ^ (_scramble(right ^ round_key) & low)
+            value = left << half | right
+            if value < size:
+                return value
+
+    return np.array([place(value) for value in index.tolist()], np.int64)
 
 
-def _scramble(x: np.ndarray) -> np.ndarray:
+def _scramble(x: int) -> int:
     """The finaliser of SplitMix64."""
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & UINT64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & UINT64
+    return x ^ x >> 31

@@ -26,7 +26,7 @@ import rich.status
 
 from titanlite.config.load import read_json
 from titanlite.data import manifest
-from titanlite.data.inputs import MANIFEST
+from titanlite.data.inputs import LOCK, MANIFEST, SHARD_SUFFIX
 from titanlite.data.pieces import Piece, pieces
 from titanlite.data.readers import Skipped, TextOptions, read_documents
 from titanlite.data.tokenizer import Tokenizer
@@ -74,9 +74,11 @@ def prepare(
     """Write shards to `out`, or finish doing so, and return their manifest, which is written last."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        if not (out / JOURNAL).exists() and any(not p.name.startswith(".") for p in out.iterdir()):
+        # One listing, since another process may write the journal between two looks.
+        names = [name for name in os.listdir(out) if not name.startswith(".")]
+        if names and JOURNAL not in names:
             raise UserError(f"{out} already holds other files. Choose an empty folder.")
-        with filelock.FileLock(out / ".prepare.lock"):
+        with filelock.FileLock(out / LOCK):
             journal = _open_journal(out, f"{signature(files, tokenizer, options)}/{shard_tokens}")
             if not (out / MANIFEST).exists():
                 _write_shards(
@@ -106,7 +108,7 @@ def _open_journal(out: Path, job: str) -> dict[str, Any]:
             )
         if journal.get("shards"):
             log.warning("The inputs have changed since %s was begun, so it is begun again.", out)
-        for stale in out.glob(f"shard-*{manifest.SUFFIX}"):
+        for stale in out.glob(f"shard-*{SHARD_SUFFIX}"):
             stale.unlink()
     journal = {"job": job, "resume_at": [0, 0], "shards": [], **dict.fromkeys(COUNTS, 0)}
     write_atomically(out / JOURNAL, json.dumps(journal))
@@ -134,7 +136,7 @@ def _write_shards(
     ):
         # A shard ends with a batch, so a restart forms the same batches and writes the same bytes.
         for head in results:
-            name = f"shard-{len(journal['shards']):05d}{manifest.SUFFIX}"
+            name = f"shard-{len(journal['shards']):05d}{SHARD_SUFFIX}"
             digest, count = hashlib.sha256(), 0
             with (out / name).open("wb") as shard:
                 for batch, tokens in itertools.chain([head], results):
@@ -180,7 +182,7 @@ def _batches(
         stream = enumerate(pieces(read_documents(files[index], options), tokenizer), 1)
         for number, item in itertools.islice(stream, done if index == first_file else 0, None):
             items.append(item)
-            size += len(item[0]) + 16
+            size += 16 + (len(item.text) if isinstance(item, Piece) else 0)
             if size >= BATCH_CHARS:
                 yield _Batch(items, (index, number))
                 items, size = [], 0

@@ -18,6 +18,10 @@ from titanlite.errors import UserError
 MAX_RECORD_BYTES = 64 * 2**20
 """The limit on one line of JSONL, or one element of a JSON array. Plain text has none."""
 READ_BYTES = 2**18
+SPANS_LINES = re.compile(rb"\s*(\[|\{\s*\n)")
+SURELY_SPANS_LINES = re.compile(rb'\s*(\[\s*\{|\{\s*\n\s*")')
+"""In JSONL, any other opening bracket is a bad first line, which can be skipped."""
+ARCHIVE = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY|PK\x03\x04")
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,10 @@ def read_documents(file: Path, options: TextOptions) -> Iterator[Text | Skipped]
         yield from reader.documents()
     except (OSError, pa.ArrowException) as error:
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise UserError(
-            f"{reader.where()}: cannot read on: {reason}. If the file is cut off, fetch it again."
-        ) from None
+        advice = "If the file is cut off, fetch it again."
+        if "too much memory" in reason:
+            advice = "Unpack it with `zstd -d --long=31`, or pack it without --long."
+        raise UserError(f"{reader.where()}: cannot read on: {reason}. {advice}") from None
 
 
 class _Reader:
@@ -68,19 +73,26 @@ class _Reader:
             return
         compression = COMPRESSIONS.get(self.file.suffix.lower())
         with self.file.open("rb") as raw:
+            if compression and not raw.peek(1):
+                raise OSError("the archive has no bytes")
             stream: Any = (
                 io.BufferedReader(pa.CompressedInputStream(raw, compression))
                 if compression
                 else raw
             )
             head = stream.peek(4096)
+            if ARCHIVE.match(head):
+                raise UserError(
+                    f"{self.where()}: this is an archive. Unpack it or, if it is gzip or zstd, "
+                    "end its name in .gz or .zst."
+                )
             if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
                 raise UserError(f"{self.where()}: this is UTF-16 or binary. Save it as UTF-8.")
             if head.startswith(codecs.BOM_UTF8):
                 head = head[len(stream.read(3)) :]
             if self.format not in (".json", ".jsonl", ".ndjson"):
                 yield from self._plain(stream)
-            elif re.match(rb"\s*(\[|\{\s*\n)", head):
+            elif (SPANS_LINES if self.format == ".json" else SURELY_SPANS_LINES).match(head):
                 yield from self._json(stream)
             else:
                 yield from self._lines(stream)

@@ -13,7 +13,7 @@ import numpy as np
 
 from titanlite.data import manifest
 from titanlite.data.hub_dataset import HubDataset
-from titanlite.data.inputs import MANIFEST, TOKEN_FORMATS, file_format, find_files
+from titanlite.data.inputs import MANIFEST, TOKEN_FORMATS, expand, file_format, find_files
 from titanlite.data.prepare import prepare, signature
 from titanlite.data.readers import TextOptions
 from titanlite.data.stream import Stream, check_ids
@@ -55,7 +55,7 @@ class Opener:
         self, dataset: str, path: str | None, options: TextOptions, split: str = "train"
     ) -> Opened:
         """Open `path` if it is given, and otherwise the named dataset."""
-        if path and dataset in C4 and Path(path, "en").is_dir():  # A clone of the whole repository.
+        if path and dataset in C4 and any(Path(path, "en").glob("c4-*")):  # A clone of it.
             path = os.path.join(glob.escape(path), "en", f"c4-{C4[dataset].split(':')[2]}.*")
         elif not path and dataset == "c4_test" and Path(C4_TEST).is_dir():
             path = C4_TEST
@@ -77,9 +77,13 @@ class Opener:
         return self._remote(dataset, options, split)
 
     def local(self, inputs: Sequence[str], options: TextOptions) -> Stream:
-        prepared = [manifest.prepared_folders(Path(name).expanduser()) for name in inputs]
-        if all(prepared):
-            return self._shards([folder for folders in prepared for folder in folders])
+        prepared = {p: manifest.prepared_folders(p) for name in inputs for p in expand(name)}
+        if folders := list(dict.fromkeys(f for found in prepared.values() for f in found)):
+            if others := [path for path, found in prepared.items() if not found]:
+                raise UserError(
+                    f"{folders[0]} holds prepared shards and {others[0]} does not. Name them apart."
+                )
+            return self._shards(folders)
         files = find_files(inputs)
         if any(file_format(file) in TOKEN_FORMATS for file in files):
             return self._in_place([open_token_file(file) for file in files])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from titanlite.data.token_files import TokenFile, mapped
+from titanlite.data.token_files import TokenFile
 from titanlite.errors import UserError
 
 
@@ -35,7 +35,7 @@ class Stream:
         while len(out):
             index = bisect.bisect_right(self.starts, at) - 1
             file, offset = self.files[index], at - self.starts[index]
-            ids = mapped(file)[offset : offset + len(out)]
+            ids = file.read(offset, len(out))
             out[: len(ids)] = ids
             check_ids(out[: len(ids)], file, self.vocab_size)
             out, at = out[len(ids) :], at + len(ids)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import mmap
 import os
 import struct
 from pathlib import Path
@@ -34,29 +35,36 @@ class TokenFile(NamedTuple):
             )
         return self
 
+    def read(self, start: int, count: int) -> np.ndarray:
+        """A view of up to `count` ids."""
+        try:
+            stat = os.stat(self.path)
+            if stat.st_size != self.offset + self.tokens * self.dtype.itemsize:
+                self.check_size()
+            memory = _map(self.path, stat.st_ino, stat.st_mtime_ns, stat.st_size)
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
+        count, at = min(count, self.tokens - start), self.offset + start * self.dtype.itemsize
+        # Left to a page fault, the system would fetch hundreds of KiB around a row of eight.
+        lead = at % mmap.PAGESIZE
+        memory.madvise(mmap.MADV_WILLNEED, at - lead, lead + count * self.dtype.itemsize)
+        return np.frombuffer(memory, self.dtype, count, at)
+
     def sample(self) -> np.ndarray:
         """Evenly spaced runs, the first and last included. A small file is taken whole."""
-        ids = mapped(self)
         if self.tokens <= 256 * SAMPLE_TOKENS:
-            return ids
+            return self.read(0, self.tokens)
         starts = np.linspace(0, self.tokens - SAMPLE_TOKENS, SAMPLES, dtype=np.int64)
-        return np.concatenate([ids[start : start + SAMPLE_TOKENS] for start in starts])
+        return np.concatenate([self.read(start, SAMPLE_TOKENS) for start in starts.tolist()])
 
     def fingerprint(self) -> str:
         return f"{self.tokens}:{hashlib.sha256(self.sample().astype('<i8').tobytes()).hexdigest()}"
 
 
-def mapped(file: TokenFile) -> np.ndarray:
-    try:
-        stat = os.stat(file.check_size().path)
-        return _map(file, stat.st_ino, stat.st_mtime_ns)
-    except OSError as error:
-        raise UserError(f"cannot read {file.path}: {error.strerror}.") from None
-
-
 @functools.lru_cache(maxsize=256)  # Each map holds a file descriptor, and a corpus has thousands.
-def _map(file: TokenFile, *version: int) -> np.ndarray:
-    return np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.tokens,)))
+def _map(path: Path, *version: int) -> mmap.mmap:
+    with path.open("rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def open_token_file(path: Path) -> TokenFile:

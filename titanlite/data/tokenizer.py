@@ -157,6 +157,11 @@ class HuggingFace(Tokenizer):
                 'the same folder, as {"eos_token": "..."}.'
             )
         self.eos = eos
+        # Only tokens marked special are left alone in text, and some files do not mark these two.
+        added = self.inner.get_added_tokens_decoder()
+        self.inner.add_special_tokens(
+            [added[i].content for i in (self.bos, eos) if i in added and not added[i].special]
+        )
         self.inner.encode_special_tokens = True
 
     def _special(self, key: str, usual: Sequence[str]) -> int | None:

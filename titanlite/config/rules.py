@@ -37,6 +37,13 @@ def conflicts(config: Config) -> Iterator[str]:
             'training.dtype = "bfloat16" cannot compute in training.mixed_precision_param = '
             '"float32". Remove one of them.'
         )
+    parallelism = config.parallelism
+    exact = parallelism.expert_dispatch == "exact" and parallelism.expert_parallel_degree > 1
+    if exact and config.compile.enable and "model" in config.compile.components:
+        yield (
+            'parallelism.expert_dispatch = "exact" has shapes that change, so its blocks cannot be '
+            'compiled. Use "static", or compile.components = ["loss"].'
+        )
     profiling = config.profiling
     cycle = profiling.profiler_warmup + profiling.profiler_active
     if profiling.enable_profiling and profiling.profile_freq < cycle:
@@ -109,6 +116,7 @@ def idle_keys(
             config.parallelism.expert_dispatch == "exact",
             ["parallelism.expert_capacity_factor"],
         ),
+        "compile.enable is off": (not config.compile.enable, ["compile."]),
         "validation is off": (not config.validation.enable, ["validation."]),
         "TensorBoard is off": (not config.metrics.enable_tensorboard, ["metrics.save_"]),
         "the profiler is off": (

@@ -172,6 +172,15 @@ class ActivationCheckpoint(Section):
     "experts" recomputes only the routed experts, or a dense block's feed-forward."""
 
 
+class Compile(Section):
+    enable: bool = False
+    """Use torch.compile."""
+    components: list[Literal["model", "loss"]] = ["model", "loss"]
+    """What to compile: "model" is each block."""
+    backend: str = "inductor"
+    """torch.compile's backend."""
+
+
 class Checkpoint(Section):
     enable: bool = False
     """Save checkpoints, and resume from the newest whole one."""
@@ -284,6 +293,7 @@ class Config(Section):
     training: Training = Training()
     parallelism: Parallelism = Parallelism()
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    compile: Compile = Compile()
     checkpoint: Checkpoint = Checkpoint()
     validation: Validation = Validation()
     metrics: Metrics = Metrics()

@@ -113,6 +113,7 @@ class Tiktoken(Tokenizer):
             "titanlite", pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials
         )
         self.vocab_size = self.encoding.n_vocab
+        self.assigned = {*ranks.values(), *specials.values()}  # Some encodings leave gaps.
         self.bos = next((specials[name] for name in USUAL_BOS if name in specials), None)
         self.eos = next(specials[name] for name in USUAL_EOS if name in specials)
 
@@ -120,7 +121,7 @@ class Tiktoken(Tokenizer):
         return [self.encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.encoding.decode(list(ids))
+        return self.encoding.decode([token for token in ids if token in self.assigned])
 
     def _identity(self) -> Any:
         ranks = {base64.b64encode(token).decode(): rank for token, rank in self.ranks.items()}

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from titanlite.nn.init import ONES, ZEROS, Init
+from titanlite.ops.norm import rms_norm
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -50,4 +51,4 @@ class RmsNorm(nn.Module):
         self.inits = {"weight": ONES}
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)

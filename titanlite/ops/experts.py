@@ -5,19 +5,39 @@ matmul. A [tokens x top-k, dim] tensor exists only in blocks of `workspace` byte
 what a matmul does not contract, rows or columns of dim, so nothing is accumulated across them.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from titanlite.ops import grouped
-from titanlite.ops.grouped import Sorted
-from titanlite.ops.kernels import Kernels, blocks
-from titanlite.ops.swiglu import activate, activate_backward, reference_swiglu
+from titanlite.ops.experts_torch import TorchMatmuls
+from titanlite.ops.grouped import Sorted, Work
+from titanlite.ops.kernels import Kernels
+from titanlite.ops.swiglu import reference_swiglu
 
-COLUMN_MULTIPLE = 8  # grouped_mm wants strides and pointers at multiples of 16 bytes.
+
+class Matmuls(Protocol):
+    """The heavy steps. Rows are token-expert pairs, sorted by expert."""
+
+    def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return each row's pre-activation, and its activation times its score."""
+
+    def down(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """Multiply each row by its expert's [width, dim] weight, and sum each token's rows."""
+
+    def back(self, grad: Tensor, w2: Tensor, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradients of the pre-activation and of each row's score, and `up`'s second result.
+
+        The score's gradient is the product of the activation with `grad @ w2`, so it does not need
+        the expert's output.
+        """
+
+    def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:
+        """Sum the outer products of each expert's rows with their tokens' rows."""
+
+    def bias_gradient(self, grad_pre: Tensor) -> Tensor: ...
 
 
 def routed_experts(
@@ -38,7 +58,8 @@ def routed_experts(
     x is [tokens, dim]; ids and the fp32 scores are [tokens, top_k]; w13 is [experts, 2 hidden, dim]
     with the gate first; w2 is [experts, dim, hidden]. `sort_pairs` explains `capacity`.
     """
-    return experts_forward(x, ids, scores, w13, w2, b13, b2, limit, capacity, kernels.workspace)[0]
+    options = limit, capacity, kernels.workspace, kernels.experts_compiler
+    return experts_forward(x, ids, scores, w13, w2, b13, b2, *options)[0]
 
 
 def reference_experts(
@@ -62,23 +83,8 @@ def reference_experts(
     return total.to(x.dtype)
 
 
-def _join(parts: list[slice], dim: int, compute: Callable[[slice], Tensor]) -> Tensor:
-    """Concatenate `compute(part)` along `dim`, holding one part at a time."""
-    piece = compute(parts[0])
-    if len(parts) == 1:
-        return piece
-    whole = piece.new_empty([parts[-1].stop if d == dim else n for d, n in enumerate(piece.shape)])
-    whole.narrow(dim, 0, parts[0].stop).copy_(piece)
-    del piece
-    for part in parts[1:]:
-        whole.narrow(dim, part.start, part.stop - part.start).copy_(compute(part))
-    return whole
-
-
-def _partition(x: Tensor, rows: int, workspace: int) -> tuple[list[slice], list[slice]]:
-    """The row blocks and the column blocks of a [rows, dim] tensor."""
-    dim, size = x.shape[1], x.itemsize
-    return blocks(rows, dim * size, workspace), blocks(dim, rows * size, workspace, COLUMN_MULTIPLE)
+def _matmuls(work: Work, compiler: str) -> Matmuls:
+    return TorchMatmuls(work, compiler)
 
 
 def _gates(ids: Tensor, scores: Tensor, like: Tensor) -> Tensor:
@@ -98,30 +104,13 @@ def experts_forward(
     limit: float,
     capacity: int | None,
     workspace: int,
+    compiler: str = "",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then what backward needs: the pre-activation and the sort."""
     order = grouped.sort_pairs(ids, len(w13), capacity)
-    tokens = order.pairs // ids.shape[1]
-    row_blocks, column_blocks = _partition(x, len(tokens), workspace)
-
-    def project_up(rows: slice) -> Tensor:
-        ends = order.ends_within(rows)
-        pre = F.grouped_mm(x.index_select(0, tokens[rows]), w13.mT, offs=ends)
-        if b13 is not None:
-            pre += grouped.expand_bias(b13, grouped.counts_of(ends), len(pre))
-        return pre
-
-    pre = _join(row_blocks, 0, project_up)
-    gate, up = pre.chunk(2, dim=-1)
-    weighted = activate(gate, up, limit).mul_(
-        scores.flatten().index_select(0, order.pairs)[:, None]
-    )
-
-    def project_down(columns: slice) -> Tensor:
-        rows = F.grouped_mm(weighted, w2[:, columns].mT, offs=order.ends)
-        return grouped.sum_by_token(rows, order.slots, capacity is not None)
-
-    out = _join(column_blocks, 1, project_down)
+    matmuls = _matmuls(Work(order, scores, x, limit, capacity is not None, workspace), compiler)
+    pre, weighted = matmuls.up(x, w13, b13)
+    out = matmuls.down(weighted, w2.mT)
     if b2 is not None:
         out.addmm_(_gates(ids, scores, b2), b2)
     return out, pre, *order
@@ -144,69 +133,32 @@ def experts_backward(
     padded: bool,
     workspace: int,
     needs: list[bool],
+    compiler: str = "",
 ) -> list[Tensor]:
     """Return those gradients of (x, scores, w13, w2, b13, b2) that `needs` asks for."""
     need_x, need_scores, need_w13, need_w2, need_b13, need_b2 = needs
-    order = Sorted(pairs, slots, ends)
-    tokens = pairs // ids.shape[1]
-    row_blocks, column_blocks = _partition(grad, len(tokens), workspace)
-    row_scores = scores.flatten().index_select(0, pairs)[:, None]
-    gate, up = pre.chunk(2, dim=-1)
-    activation = activate(gate, up, limit)
+    matmuls = _matmuls(
+        Work(Sorted(pairs, slots, ends), scores, grad, limit, padded, workspace), compiler
+    )
+    grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre)
     found = {}
-
-    def by_columns(
-        like: Tensor, dim: int, operands: Callable[[slice], tuple[Tensor, Tensor]]
-    ) -> Tensor:
-        if len(column_blocks) == 1:
-            return grouped.weight_gradient(*operands(column_blocks[0]), ends, None)
-        whole = like.new_empty(like.shape)
-        for columns in column_blocks:
-            part = whole.narrow(dim, columns.start, columns.stop - columns.start)
-            grouped.weight_gradient(*operands(columns), ends, part)
-        return whole
-
-    if need_x or need_scores or need_w13 or need_b13:
-        grad_pre = torch.empty_like(pre)
-        grad_row_scores = scores.new_empty(len(tokens))
-        for rows in row_blocks:
-            # The gradient of the activation before the score weights it. Its product with the
-            # activation is the score's gradient, so the expert's output is never needed.
-            back = F.grouped_mm(
-                grad.index_select(0, tokens[rows]), w2, offs=order.ends_within(rows)
-            )
-            if need_scores:
-                torch.sum(
-                    back * activation[rows], -1, dtype=scores.dtype, out=grad_row_scores[rows]
-                )
-            activate_backward(
-                back.mul_(row_scores[rows]), gate[rows], up[rows], limit, grad_pre[rows]
-            )
-        del back
     if need_scores:
         found["scores"] = grad_row_scores.index_select(0, slots.flatten()).view_as(scores)
         if b2 is not None:
             found["scores"] += (grad @ b2.T).gather(1, ids.clamp(max=len(b2) - 1))
         if padded:
-            found["scores"].masked_fill_(slots == len(tokens) - 1, 0)
+            found["scores"].masked_fill_(slots == len(pairs) - 1, 0)
     if need_w2:
-        activation.mul_(row_scores)
-        found["w2"] = by_columns(w2, 1, lambda c: (grad[:, c].index_select(0, tokens), activation))
-    activation = activation.new_empty(0)
+        found["w2"] = matmuls.weight_gradient(grad, weighted, token_side_first=True)
+    del weighted
     if need_b2 and b2 is not None:
         found["b2"] = _gates(ids, scores, b2).T @ grad
-    if need_w13 and x is not None:
-        found["w13"] = by_columns(w13, 2, lambda c: (grad_pre, x[:, c].index_select(0, tokens)))
-    if need_b13:
-        found["b13"] = grouped.sum_by_expert(grad_pre, ends)
     if need_x:
-        found["x"] = _join(
-            column_blocks,
-            1,
-            lambda c: grouped.sum_by_token(
-                F.grouped_mm(grad_pre, w13[..., c], offs=ends), slots, padded
-            ),
-        )
+        found["x"] = matmuls.down(grad_pre, w13)
+    if need_w13 and x is not None:
+        found["w13"] = matmuls.weight_gradient(x, grad_pre, token_side_first=False)
+    if need_b13:
+        found["b13"] = matmuls.bias_gradient(grad_pre)
     return [found[name] for name in ("x", "scores", "w13", "w2", "b13", "b2") if name in found]
 
 
@@ -222,11 +174,11 @@ def _(
     grad: Tensor, x: Any, ids: Tensor, scores: Tensor, w13: Tensor, w2: Tensor, *rest: Any
 ) -> Any:
     likes = (grad, scores, w13, w2, w13[..., 0], w2[..., 0])
-    return [like.new_empty(like.shape) for like, need in zip(likes, rest[-1], strict=True) if need]
+    return [like.new_empty(like.shape) for like, need in zip(likes, rest[8], strict=True) if need]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, ids, scores, w13, w2, b13, b2, limit, capacity, workspace = inputs
+    x, ids, scores, w13, w2, b13, b2, limit, capacity, workspace, *ctx.choices = inputs
     ctx.needs = [t is not None and t.requires_grad for t in (x, scores, w13, w2, b13, b2)]
     ctx.options = limit, capacity is not None, workspace
     ctx.save_for_backward(x if w13.requires_grad else None, ids, scores, w13, w2, b2, *output[1:])
@@ -235,9 +187,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    found = iter(experts_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.options, ctx.needs))
+    found = iter(
+        experts_backward(
+            grad.contiguous(), *ctx.saved_tensors, *ctx.options, ctx.needs, *ctx.choices
+        )
+    )
     x, *others = (next(found) if need else None for need in ctx.needs)
-    return x, None, *others, None, None, None
+    return x, None, *others, *[None] * (3 + len(ctx.choices))
 
 
 experts_forward.register_autograd(_backward, setup_context=_save)

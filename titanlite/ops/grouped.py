@@ -1,10 +1,15 @@
 """Token-expert pairs sorted by expert, and the grouped matmuls over them. All shapes are static."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from titanlite.ops.kernels import blocks
+
+COLUMN_MULTIPLE = 8  # grouped_mm wants strides and pointers at multiples of 16 bytes.
 
 
 class Sorted(NamedTuple):
@@ -47,6 +52,39 @@ def sort_pairs(ids: Tensor, experts: int, capacity: int | None) -> Sorted:
         slots = slots.masked_fill(slots >= ends[-1], last)
         pairs = pairs[: last + 1].clamp(max=max(ids.numel() - 1, 0))
     return Sorted(pairs.int(), slots.int(), ends)
+
+
+class Work:
+    """One call of the experts: its sort, each sorted row's token and score, and its blocks."""
+
+    def __init__(
+        self,
+        order: Sorted,
+        scores: Tensor,
+        like: Tensor,
+        limit: float,
+        padded: bool,
+        workspace: int,
+    ) -> None:
+        self.order, self.limit, self.padded = order, limit, padded
+        self.tokens = order.pairs // scores.shape[1]
+        self.scores = scores.flatten().index_select(0, order.pairs)
+        rows, dim, size = len(order.pairs), like.shape[1], like.itemsize
+        self.row_blocks = blocks(rows, dim * size, workspace)
+        self.column_blocks = blocks(dim, rows * size, workspace, COLUMN_MULTIPLE)
+
+
+def join(parts: list[slice], dim: int, compute: Callable[[slice], Tensor]) -> Tensor:
+    """Concatenate `compute(part)` along `dim`, holding one part at a time."""
+    piece = compute(parts[0])
+    if len(parts) == 1:
+        return piece
+    whole = piece.new_empty([parts[-1].stop if d == dim else n for d, n in enumerate(piece.shape)])
+    whole.narrow(dim, 0, parts[0].stop).copy_(piece)
+    del piece
+    for part in parts[1:]:
+        whole.narrow(dim, part.start, part.stop - part.start).copy_(compute(part))
+    return whole
 
 
 def counts_of(ends: Tensor) -> Tensor:

@@ -13,6 +13,9 @@ class Kernels:
     """The bytes of one block of work in the experts and the loss."""
     attention: str
     """This is "flash" on a GPU in 16 bits, "cpu_flash" on a CPU, and otherwise "matmul"."""
+    experts_compiler: str = ""
+    """The torch.compile backend that fuses the experts' pointwise work, if any."""
+    loss_compiler: str = ""
 
 
 def choose_kernels(

@@ -3,12 +3,14 @@
 Forward turns each block of logits into both gradients while it has them. Backward only scales.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from titanlite.ops.compiler import fused
 from titanlite.ops.kernels import Kernels, blocks
 from titanlite.ops.matmul import add_mm_fp32, mm_fp32
 
@@ -40,6 +42,16 @@ def cross_entropy(
     return -picked[:, 0], logits
 
 
+def fusable_cross_entropy(
+    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool
+) -> tuple[Tensor, Tensor]:
+    """The same without the in-place steps, for torch.compile to make one kernel of."""
+    lse = logits.logsumexp(-1, keepdim=True)
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    grad = ((logits - lse).exp() - is_label.float()).to(dtype) if need_grad else logits
+    return (lse - logits.gather(1, labels[:, None]))[:, 0], grad
+
+
 def loss_and_gradients(
     x: Tensor, weight: Tensor, labels: Tensor, kernels: Kernels, need_x: bool, need_weight: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -49,9 +61,13 @@ def loss_and_gradients(
     losses = x.new_empty(len(x), dtype=torch.float32)
     grad_x = x.new_empty(x.shape) if need_x else None
     grad_weight = None
+    training = need_x or need_weight
+    block_loss: Callable[..., tuple[Tensor, Tensor]] = cross_entropy
+    if kernels.loss_compiler and training:
+        block_loss = fused(fusable_cross_entropy, kernels.loss_compiler)
     for rows in blocks(len(x), 4 * len(weight), kernels.workspace):
-        losses[rows], grad = cross_entropy(
-            mm_fp32(x[rows], weight.T), targets[rows], x.dtype, need_x or need_weight
+        losses[rows], grad = block_loss(
+            mm_fp32(x[rows], weight.T), targets[rows], x.dtype, training
         )
         if grad_x is not None:
             torch.mul(grad @ weight, counted[rows, None], out=grad_x[rows])

@@ -4,6 +4,7 @@ With `limit` > 0 it is GPT-OSS's form: `g * sigmoid(1.702 g) * (u + 1)`, where t
 clamped from above and `u` from both sides.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -23,28 +24,49 @@ def reference_swiglu(gate: Tensor, up: Tensor, limit: float = 0.0) -> Tensor:
     return gate * torch.sigmoid(ALPHA * gate) * (up.clamp(-limit, limit) + 1)
 
 
-def activate(gate: Tensor, up: Tensor, limit: float) -> Tensor:
-    """The forward pass in few temporaries. Not for autograd."""
+def weighted_activation(pre: Tensor, scores: Tensor, limit: float) -> Tensor:
+    """SwiGLU of the two halves of `pre`, times each row's score. Not for autograd."""
+    gate, up = pre.chunk(2, dim=-1)
     if not limit:
-        return F.silu(gate).mul_(up)
-    gate = gate.clamp(max=limit)
-    gate.mul_(gate.mul(ALPHA).sigmoid_())
-    return gate.addcmul_(gate, up.clamp(-limit, limit))
+        return F.silu(gate).mul_(up).mul_(scores)
+    glu = F.silu(gate.clamp(max=limit).mul_(ALPHA), inplace=True)
+    return glu.addcmul_(glu, up.clamp(-limit, limit)).mul_(scores / ALPHA)
 
 
-def activate_backward(grad: Tensor, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
-    """Write the gradients of `gate` and `up` side by side into `out`."""
-    grad_gate, grad_up = out.chunk(2, dim=-1)
-    if not limit:
-        torch.mul(grad, F.silu(gate), out=grad_up)
-        _silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
-        return
-    clamped_gate, clamped_up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    scaled = clamped_gate * ALPHA
-    _silu_backward.grad_input(torch.addcmul(grad, grad, clamped_up), scaled, grad_input=grad_gate)
-    torch.mul(grad, clamped_gate.mul_(scaled.sigmoid_()), out=grad_up)
-    grad_gate.masked_fill_(gate > limit, 0)
-    grad_up.masked_fill_(clamped_up != up, 0)
+def weighted_activation_backward(
+    grad: Tensor, pre: Tensor, scores: Tensor, limit: float, grad_pre: Tensor, weighted: Tensor
+) -> Tensor:
+    """Fill `grad_pre` and, recomputed, `weighted`. Return the scores' gradient. `grad` is spent."""
+    gate, up = pre.chunk(2, dim=-1)
+    grad_gate, grad_up = grad_pre.chunk(2, dim=-1)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        clamped = gate != pre.chunk(2, dim=-1)[0], up != pre.chunk(2, dim=-1)[1]
+        gate, up = gate.mul_(ALPHA), up.add_(1)
+    factor = 1 / ALPHA if limit else 1.0
+    glu = F.silu(gate)
+    torch.mul(grad, glu, out=grad_up)
+    grad_scores = (grad_up * up).sum(-1, dtype=scores.dtype) * factor
+    grad_up.mul_(scores * factor)
+    up = up * scores
+    torch.addcmul(glu.new_zeros(()), glu, up, value=factor, out=weighted)
+    _silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad_gate)
+    if limit:
+        grad_gate.masked_fill_(clamped[0], 0)
+        grad_up.masked_fill_(clamped[1], 0)
+    return grad_scores
+
+
+def fusable_activation_backward(
+    grad: Tensor, pre: Tensor, scores: Tensor, limit: float, grad_pre: Tensor, weighted: Tensor
+) -> Tensor:
+    """The same without the in-place steps, for torch.compile to make one kernel of."""
+    activation, pull_back = torch.func.vjp(
+        functools.partial(reference_swiglu, limit=limit), *pre.float().chunk(2, -1)
+    )[:2]
+    grad_pre.copy_(torch.cat(pull_back(grad * scores), -1))
+    weighted.copy_(activation * scores)
+    return (grad * activation).sum(-1)
 
 
 class _SwiGlu(torch.autograd.Function):

@@ -1,9 +1,10 @@
-"""The one place that orders what is done to a model: experts, recompute, FSDP."""
+"""The one place that orders what is done to a model: experts, recompute, compile, FSDP."""
 
 import torch
 
 from titanlite.config.schema import Config
 from titanlite.nn.decoder import Decoder
+from titanlite.parallel.compile import apply_compile
 from titanlite.parallel.expert import apply_expert_parallel
 from titanlite.parallel.fsdp import apply_fsdp
 from titanlite.parallel.recompute import apply_recompute
@@ -15,6 +16,8 @@ def apply(model: Decoder, config: Config, world: World, dtype: torch.dtype, offl
     if world.expert_mesh is not None:
         apply_expert_parallel(model, world.expert_mesh, config.parallelism.expert_capacity_factor)
     apply_recompute(model, config.activation_checkpoint)
+    if config.compile.enable and "model" in config.compile.components:
+        apply_compile(model, config.compile.backend)
     if world.layout.ranks > 1:
         world.stopwatch.attach(model)
     # FSDP also does the casting and offloading. With none of the three, it would only copy.

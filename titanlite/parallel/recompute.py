@@ -1,6 +1,7 @@
 """Activation checkpointing: which tensors backward recomputes instead of keeping."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from titanlite.config.schema import ActivationCheckpoint
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.unit import Unit
 from titanlite.ops.flash import SDPA_OPS
 from titanlite.parallel.exchange import SIZES_OP, TRANSFER_OPS
 
@@ -30,23 +30,20 @@ def apply_recompute(model: Decoder, config: ActivationCheckpoint) -> None:
     option = "1" if config.mode == "full" else config.selective_ac_option
     for layer, block in model.blocks.items():
         if option == "experts":
-            _recompute(block.bulk, keep=[])
+            block.bulk.run = _recomputed(block.bulk.run, keep=())
         elif option == "op":
-            _recompute(block, keep=ROUTING + COSTLY)
+            block.run = _recomputed(block.run, keep=(*ROUTING, *COSTLY))
         elif (layer + 1) % int(option) == 0:
-            _recompute(block, keep=ROUTING if block.sparse else [])
+            block.run = _recomputed(block.run, keep=tuple(ROUTING) if block.sparse else ())
 
 
-def _recompute(unit: Unit, keep: list[Any]) -> None:
-    inner = unit.run
-    options: Any = (
-        {"context_fn": functools.partial(create_selective_checkpoint_contexts, keep)}
-        if keep
-        else {}
-    )
+@functools.cache  # One function for all blocks, so that they share their compiled code.
+def _recomputed(inner: Callable[..., Any], keep: tuple[Any, ...]) -> Callable[..., Any]:
+    contexts = functools.partial(create_selective_checkpoint_contexts, list(keep))
+    options: Any = {"context_fn": contexts} if keep else {}
 
     def run(*args: Any) -> Any:
         # Nothing in the model draws random numbers, so there is no generator state to restore.
         return checkpoint(inner, *args, use_reentrant=False, preserve_rng_state=False, **options)
 
-    unit.run = run
+    return run

@@ -14,6 +14,7 @@ from titanlite.config.schema import Config
 from titanlite.errors import RunFailure, UserError
 from titanlite.models import resolve
 from titanlite.nn.cost import cost
+from titanlite.ops.compiler import check_compiler
 from titanlite.parallel.agreement import check_agreement
 from titanlite.parallel.layout import Layout, plan_batching, plan_layout
 from titanlite.parallel.world import Place, World, process_group
@@ -89,6 +90,8 @@ def check(config: Config, place: Place) -> Layout:
     layout = plan_layout(config.parallelism, shape, place.ranks)
     plan_batching(config.training, layout)
 
+    if config.compile.enable:
+        check_compiler(config.compile.backend, place.device, "compile.enable")
     parameters = cost(shape, config.training.seq_len).parameters
     needed = parameters * 4 * (4 if config.training.dtype == "float32" else 2) / layout.shard
     device = place.device

@@ -70,6 +70,13 @@ def total_memory(device: torch.device) -> int:
     return total
 
 
+def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"]
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)  # Mapped token files are not the run's own.
+
+
 def peak_memory(device: torch.device) -> tuple[int, int]:
     """Bytes in use and bytes reserved at the peak since the last call. On a CPU, the peak RSS."""
     if device.type != "cuda":

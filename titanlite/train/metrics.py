@@ -14,6 +14,7 @@ from titanlite.parallel.world import World
 from titanlite.train import records
 from titanlite.train.console import Console
 from titanlite.train.device import GIB, peak_memory, total_memory
+from titanlite.train.health import Health
 from titanlite.train.report import Report
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ class Metrics(contextlib.ExitStack):
         self.first_step, self.last_step = first_step, config.training.steps
         self.recent: list[dict[str, Any]] = []
         self.board = self.wandb = None
+        self.health = Health(world.device)
+        self.callback(self.health.summarise, rates.tokens_per_step / world.layout.ranks)
         if self.config.enable_tensorboard and (world.rank == 0 or self.config.save_for_all_ranks):
             from torch.utils.tensorboard import SummaryWriter
 
@@ -69,12 +72,14 @@ class Metrics(contextlib.ExitStack):
         )
 
     def record(self, step: int, report: Report, seconds: float, extra: dict[str, Any]) -> None:
+        self.health.observe(step, seconds)
         active, reserved = peak_memory(self.world.device)
         line = {
             "step": step,
             "loss": report.loss,
             "grad_norm": report.grad_norm,
             **extra,
+            "warmup": self.health.warming_up,
             "skipped": bool(report.skipped),
             **self._speed(seconds),
             "peak_memory_gib": active / GIB,
@@ -118,8 +123,8 @@ class Metrics(contextlib.ExitStack):
         return {"tokens_per_s": tokens_per_s, "tflops": flops / 1e12, "mfu": mfu, "step_s": seconds}
 
     def _show(self, line: dict[str, Any]) -> None:
-        """Speed and memory are those of all steps since the last shown one."""
-        recent, self.recent = self.recent, []
+        """Speed and memory are those of all steps since the last shown one, warm-up left out."""
+        recent, self.recent = [each for each in self.recent if not each["warmup"]] or [line], []
         line = line | self._speed(sum(each["step_s"] for each in recent) / len(recent))
         line["data_s"] = sum(each["data_s"] for each in recent) / len(recent)
         for key in ("peak_memory_gib", "reserved_memory_gib"):

@@ -1,5 +1,6 @@
 """A model ready to train: built on the meta device, sharded, and only then given weights."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,15 @@ def balancing(config: Config) -> Balancing:
     )
 
 
+def _kernels(config: Config, device: torch.device, dtype: torch.dtype) -> Kernels:
+    compiled = config.compile.components if config.compile.enable else []
+    return dataclasses.replace(
+        choose_kernels(device, dtype, config.training.workspace_mib),
+        experts_compiler=config.compile.backend * ("model" in compiled),
+        loss_compiler=config.compile.backend * ("loss" in compiled),
+    )
+
+
 def build_trainee(config: Config, world: World, initialise: bool = True) -> Trainee:
     device = world.device
     dtype = compute_dtype(config, device)
@@ -89,10 +99,10 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
         model,
         Adam(model, config.optimizer),
         world,
-        choose_kernels(device, dtype, config.training.workspace_mib),
+        _kernels(config, device, dtype),
         names,
         config.training.max_norm,
         config.debug.deterministic,
         Guard(config.training),
-        DispatchChoice(config.parallelism.expert_dispatch == "exact"),
+        DispatchChoice(config.parallelism.expert_dispatch == "exact" and world.layout.expert > 1),
     )

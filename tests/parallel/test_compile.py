@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from tests.support.jobs import flags, make_trainee, observe, random_batch, relative_gap
+from tests.support.ranks import on_ranks
+from titanlite import load_config
+from titanlite.ops.compiler import graphs_compiled
+from titanlite.train.device import determinism
+from titanlite.train.step import train_step
+
+# This backend traces and partitions exactly as inductor does, and spares the C++ compiler's time.
+TRACED = ["--compile.enable", "--compile.backend=aot_eager"]
+SELECTIVE = "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option="
+SPLIT = "--parallelism.expert_parallel_degree=2 --parallelism.expert_capacity_factor=4"
+MASKED = "--model.args.mask_documents=true"
+
+
+def forget(trainee):
+    torch.compiler.reset()
+
+
+def assert_same_gradients(actual, expected):
+    assert (actual.reports[0].counts == expected.reports[0].counts).all()
+    for name, gradient in expected.gradients.items():
+        assert relative_gap(actual.gradients[name], gradient) < 1e-5, name
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "words"),
+    [
+        ("llama3", 2, f"{SELECTIVE}2 {MASKED}"),
+        ("qwen3", 1, f"{SELECTIVE}experts"),
+        ("qwen3", 2, f"--activation_checkpoint.mode=full {SPLIT}"),
+        ("deepseek_v3", 2, f"{SELECTIVE}op {SPLIT}"),
+    ],
+)
+def test_compiled_gradients_match_eager_ones(family, ranks, words):
+    words = flags(family, *words.split())
+    assert_same_gradients(observe(ranks, words + TRACED, 1, forget), observe(ranks, words, 1))
+
+
+def test_inductor_matches_eager_and_repeats_bit_for_bit():
+    words = flags("gpt_oss", "--model.args.n_layers=1", "--model.args.swiglu_limit=0.05")
+    first, second = (observe(1, [*words, "--compile.enable"], 2, forget) for _ in range(2))
+    assert_same_gradients(first, observe(1, words, 1))
+    assert first.losses == second.losses
+
+
+def graphs_after_each_step(words):
+    torch.compiler.reset()
+    config = load_config(None, words)
+    with determinism(config.debug):
+        trainee, before, counts = make_trainee(config), graphs_compiled(), []
+        for step in range(4):
+            train_step(trainee, random_batch(config, trainee.world, step), 0.05, {})
+            counts.append(graphs_compiled() - before)
+    return counts
+
+
+def test_blocks_share_one_graph_that_routing_and_documents_never_recompile():
+    words = flags("qwen3", *TRACED, *f"{SELECTIVE}op {SPLIT} {MASKED}".split())
+    counts = on_ranks(2, graphs_after_each_step, [*words, "--model.args.n_layers=5"])[0]
+    # One for the blocks, two inside the expert op, and one for the loss.
+    assert counts == [4, 4, 4, 4]

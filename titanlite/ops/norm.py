@@ -1,0 +1,33 @@
+"""RMS norm that keeps only its input and one number a row, on any device."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (norm.square() / x.shape[-1] + eps).rsqrt()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        scaled = grad * scale
+        product = (scaled * x).flatten(0, -2)
+        along_x = (product @ weight.float()).view_as(scale) * scale.square() / x.shape[-1]
+        grad_x = torch.addcmul(scaled * weight, x, -along_x)
+        return grad_x.to(x.dtype), product.sum(0).to(weight.dtype), None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.is_cuda or torch.compiler.is_compiling():
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+    # Elsewhere PyTorch's also keeps fp32 intermediates, so memory that is measured or traced
+    # without a GPU would not be a GPU's.
+    return _RmsNorm.apply(x, weight, eps)

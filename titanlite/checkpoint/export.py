@@ -136,6 +136,7 @@ def _write_weights(stored: Stored, folder: Path, dtype: torch.dtype) -> None:
         file = (folder / str(number)).rename(
             folder / f"model-{number + 1:05d}-of-{len(written):05d}.safetensors"
         )
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone.
         weight_map |= dict.fromkeys(names, file.name)
     (folder / INDEX).write_text(
         json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)

@@ -53,6 +53,8 @@ def from_theirs(rule: Rule, tensors: Tensors, shape: tuple[int, ...], region: Re
         return read(rule.theirs[0], region)
     axis = 1 if rule.interleaved else len(shape) - 2
     size, pieces = shape[axis] // runs, []
+    if rule.interleaved and region[1] == slice(0, shape[1]):
+        return read(rule.theirs[0], region).unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
     for run in range(runs):
         start, stop = (
             max(region[axis].start - run * size, 0),

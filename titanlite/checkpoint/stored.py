@@ -24,6 +24,11 @@ log = logging.getLogger(__name__)
 
 Locate = Callable[[Tensor], tuple[Tensor, Region]]
 BALANCING_BIAS = "moe.router.expert_bias"
+# transformers 5 holds a layer's experts as we do, and saves them so with save_original_format off.
+FUSED_EXPERT_RULES = [
+    Rule("layers.*.moe.experts.w13", "model.layers.*.mlp.experts.gate_up_proj"),
+    Rule("layers.*.moe.experts.w2", "model.layers.*.mlp.experts.down_proj"),
+]
 
 
 class Stored:
@@ -107,7 +112,11 @@ class HuggingFace(Stored):
         self.tensors = HfTensors(path)
 
     def rule(self, name: str) -> Rule | None:
-        return hf_rule(self.family, self.shape, name)
+        fused = find_rule(FUSED_EXPERT_RULES, name)
+        rule = hf_rule(self.family, self.shape, name)
+        if rule and fused and "#" in rule.theirs[0] and fused.theirs[0] in self.tensors.shapes:
+            return fused
+        return rule
 
 
 class Torchtitan(Stored):

@@ -56,6 +56,15 @@ class HfTensors:
         values = self._raw(name, region)
         if values.itemsize > 1:
             return values
+        blocks = tuple(
+            -(-n // size) for n, size in zip(self.stored[name], self.block, strict=False)
+        )
+        if len(region) != 2 or self.stored.get(f"{name}_scale_inv") != blocks:
+            raise UserError(
+                f"{self.files[name]}: {name}_scale_inv does not hold one scale for each block of "
+                f"{self.block[0]} x {self.block[1]}. Correct weight_block_size in config.json, or "
+                "use the model's unquantised weights."
+            )
         scales = self._raw(f"{name}_scale_inv", (slice(None),)).float()
         rows, columns = (
             torch.arange(s.start, s.stop) // size

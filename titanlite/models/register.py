@@ -28,6 +28,12 @@ def register_family(
         raise UserError(f"there is already a family named {name!r}. Choose another name.")
     if model_type and dict in (from_hf, to_hf):
         raise UserError(f"the family {name!r} has a model_type, so it needs from_hf and to_hf.")
+    for family in FAMILIES.values():
+        if model_type in family.model_types:
+            raise UserError(
+                f"the model_type {model_type!r} belongs to {family.name}. Use that family with "
+                "[model.args]."
+            )
     FAMILIES[name.lower()] = Family(
         name=name.lower(),
         flavors={

@@ -1,5 +1,6 @@
 """`titanlite generate`: continue a prompt, with a key-value cache of fixed size."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from titanlite.data.tokenizer import Tokenizer, load_tokenizer
+from titanlite.errors import UserError
 from titanlite.nn.cache import new_cache
 from titanlite.nn.context import Context
 from titanlite.nn.decoder import Decoder
@@ -55,7 +57,7 @@ class Generator:
         """Yield `count` new tokens. Ids from `vocab_size` on only pad the model, and are never picked."""
         assert prompt and len(prompt) + count <= self.length
         random = torch.Generator()
-        random.manual_seed(random.seed() if sampling.seed is None else sampling.seed)
+        random.manual_seed(random.seed() if sampling.seed is None else sampling.seed % 2**64)
         for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
             self._feed(prompt[:-1][start : start + PREFILL_TOKENS], start)
         token = prompt[-1]
@@ -83,7 +85,13 @@ def generate(
 ) -> None:
     stored = open_stored(model)
     tokenizer = load_tokenizer(str(stored.tokenizer_path))
+    prompt = os.fsencode(prompt).decode(errors="replace")  # An argument may be any bytes.
     ids = tokenizer.opening + tokenizer.encode(prompt) or [tokenizer.eos]
+    if max(ids) >= stored.shape.vocab_size:
+        raise UserError(
+            f"the prompt has the token {max(ids)}, but the model's vocabulary is "
+            f"{stored.shape.vocab_size}. Put the model's own tokenizer in {stored.tokenizer_path}."
+        )
     generator = Generator(load_for_inference(stored, dtype), len(ids) + count)
     for text in stream_text(
         tokenizer, ids, generator.tokens(ids, count, sampling, tokenizer.vocab_size)

@@ -93,6 +93,10 @@ def test_shards_hold_exactly_the_tensors_that_transformers_saves(tmp_path, monke
         ("deepseek_v3", V2, ["--moe.bias_update_rate=0.01"], "moe.bias_update_rate = 0"),
         ("deepseek_v3", "score_func=softmax", [], "route_norm = True"),
         ("deepseek_v3", "num_shared_experts=0", [], "num_shared_experts = 0"),
+        ("deepseek_v3", "num_experts=0", [], "num_experts = 0"),
+        ("deepseek_v3", "kv_lora_rank=0 mscale=0", [], "kv_lora_rank = 0"),
+        ("deepseek_v3", f"{V2} n_heads=6", [], "n_heads = 6"),
+        ("llama3", "n_heads=6 head_dim=8", [], "n_heads = 6"),
         ("gpt_oss", "swiglu_limit=0", [], "swiglu_limit = 0"),
     ],
 )

@@ -84,8 +84,14 @@ def from_hf(config: Json) -> Json:
 
 def to_hf(shape: Shape) -> Json:
     v3 = shape.score_func == "sigmoid"
-    if shape.moe_layers and not shape.num_shared_experts:
-        raise UserError("transformers' DeepSeek classes cannot express num_shared_experts = 0.")
+    needed = ["kv_lora_rank"]
+    if shape.n_dense_layers < shape.n_layers:
+        needed += ["num_experts", "num_shared_experts"]
+    for name in needed:
+        if not getattr(shape, name):
+            raise UserError(f"transformers' DeepSeek classes cannot express {name} = 0.")
+    if not v3:
+        hf.require_whole_heads(shape, "DeepseekV2")
     version = 3 if v3 else 2
     method = "group_limited_greedy" if shape.num_expert_groups > 1 else "greedy"
     return hf.write(shape, KEYS, f"DeepseekV{version}ForCausalLM", f"deepseek_v{version}") | {

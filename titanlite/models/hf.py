@@ -66,6 +66,15 @@ def require(config: Json, key: str, *supported: Any) -> None:
         raise UserError(f"{key} = {config[key]!r} is not supported. It should be {supported[0]!r}.")
 
 
+def require_whole_heads(shape: Shape, architecture: str) -> None:
+    """Some classes insist that n_heads divides dim, even when a head's width is given."""
+    if shape.dim % shape.n_heads:
+        raise UserError(
+            f"transformers' {architecture} cannot express n_heads = {shape.n_heads}, which does "
+            f"not divide dim = {shape.dim}."
+        )
+
+
 def read(config: Json, keys: Mapping[str, str]) -> Json:
     """Read the common fields, the rotary ones and `keys`, which maps our names to theirs."""
     require(config, "hidden_act", "silu")

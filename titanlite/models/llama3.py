@@ -35,6 +35,7 @@ def from_hf(config: Json) -> Json:
 
 
 def to_hf(shape: Shape) -> Json:
+    hf.require_whole_heads(shape, "Llama")
     heads = {"num_key_value_heads": shape.kv_heads, "head_dim": shape.qk_width}
     return hf.write(shape, KEYS, "LlamaForCausalLM", "llama") | heads
 

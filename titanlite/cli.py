@@ -67,7 +67,15 @@ def _generate(args: argparse.Namespace) -> None:
     from titanlite.tools.generate import Sampling, generate
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-    generate(args.model, args.prompt, args.max_new_tokens, sampling, args.dtype)
+    generate(
+        args.model,
+        args.prompt,
+        args.max_new_tokens,
+        sampling,
+        args.dtype,
+        args.compile,
+        args.cuda_graphs,
+    )
 
 
 def _positive(text: str) -> int:
@@ -171,6 +179,10 @@ def _parser() -> argparse.ArgumentParser:
         "--top-p", type=float, default=1.0, metavar="P", help="or among those that sum to P"
     )
     generate.add_argument("--seed", type=int, help="repeat a sample")
+    generate.add_argument("--compile", action="store_true", help="compile the step for one token")
+    generate.add_argument(
+        "--cuda-graphs", action="store_true", help="and record it as a CUDA graph"
+    )
     return parser
 
 

@@ -2,9 +2,15 @@ import pytest
 import torch
 
 from tests.support.jobs import flags, make_trainee, observe, random_batch, relative_gap
+from tests.support.memory import live_tensor_bytes
 from tests.support.ranks import on_ranks
+from tests.support.runs import command, job
 from titanlite import load_config
+from titanlite.models import resolve
+from titanlite.nn.decoder import Decoder
+from titanlite.nn.init import initialize
 from titanlite.ops.compiler import graphs_compiled
+from titanlite.tools.generate import Generator, Sampling
 from titanlite.train.device import determinism
 from titanlite.train.step import train_step
 
@@ -62,3 +68,26 @@ def test_blocks_share_one_graph_that_routing_and_documents_never_recompile():
     counts = on_ranks(2, graphs_after_each_step, [*words, "--model.args.n_layers=5"])[0]
     # One for the blocks, two inside the expert op, and one for the loss.
     assert counts == [4, 4, 4, 4]
+
+
+def test_generation_compiles_once_and_holds_the_same_memory_for_any_prompt():
+    model = Decoder(resolve(load_config(None, flags("gpt_oss")).model)[1]).requires_grad_(False)
+    initialize(model, 1, torch.device("cpu"))
+    torch.compiler.reset()
+    before = graphs_compiled()
+    eager, compiled = Generator(model, 160), Generator(model, 160, "aot_eager")
+    held = set()
+    for length in (1, 2, 3, 5, 8, 13, 21, 34, 55, 140):
+        request = list(range(length)), 4, Sampling(temperature=0), 256
+        assert list(compiled.tokens(*request)) == list(eager.tokens(*request))
+        held.add(live_tensor_bytes())
+    assert graphs_compiled() - before == 1
+    assert len(held) == 1
+
+
+def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    said = command("train", *job(tmp_path / "run", "--compile.enable"))
+    assert said.status == 2
+    assert "compile.enable needs a compiler, and no-such-compiler is not there" in said.err

@@ -16,7 +16,7 @@ def parameter(*shape: int) -> nn.Parameter:
 
 def own(weight: Any) -> Any:
     """The part of a weight that this rank computes with. That is all of it, unless it was split."""
-    return weight.to_local() if hasattr(weight, "to_local") else weight
+    return weight.to_local() if hasattr(type(weight), "to_local") else weight
 
 
 class Linear(nn.Module):

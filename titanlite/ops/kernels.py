@@ -29,6 +29,15 @@ def choose_kernels(
     return Kernels(int((workspace_mib or 1024) * MIB), "flash" if dtype.itemsize == 2 else "matmul")
 
 
+def grouped_mm_is_native(device: torch.device, dtype: torch.dtype) -> bool:
+    """On other cards, and in other dtypes, it reads the offsets and loops on the host."""
+    return (
+        device.type == "cuda"
+        and dtype == torch.bfloat16
+        and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    )
+
+
 def blocks(length: int, bytes_each: int, workspace: int, multiple: int = 1) -> list[slice]:
     """Cut `range(length)` into even slices of at most `workspace` bytes.
 

@@ -1,8 +1,10 @@
 """`titanlite generate`: continue a prompt, with a key-value cache of fixed size."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +14,14 @@ from titanlite.errors import UserError
 from titanlite.nn.cache import new_cache
 from titanlite.nn.context import Context
 from titanlite.nn.decoder import Decoder
-from titanlite.ops.kernels import choose_kernels
+from titanlite.ops.compiler import check_compiler
+from titanlite.ops.kernels import choose_kernels, grouped_mm_is_native
 from titanlite.tools.model import load_for_inference, open_stored
 
+log = logging.getLogger(__name__)
+
 PREFILL_TOKENS = 128
+CACHE_MULTIPLE = 512
 
 
 @dataclass(frozen=True)
@@ -35,21 +41,51 @@ class Sampling:
 
 
 class Generator:
-    """Continues one prompt at a time, up to `length` tokens in all."""
+    """Continues one prompt at a time, up to `length` tokens in all.
 
-    def __init__(self, model: Decoder, length: int) -> None:
+    Prompts are read eagerly, and only the step for one new token is compiled. So it compiles once,
+    here, for any prompt, and holds the same memory from its first call on.
+    """
+
+    def __init__(
+        self, model: Decoder, length: int, backend: str | None = None, cuda_graphs: bool = False
+    ) -> None:
         weight = model.norm.weight
         self.model, self.length, self.device = model, length, weight.device
         self.kernels = choose_kernels(weight.device, weight.dtype, None)
         self.cache = new_cache(model.shape, length, weight.detach())
+        self.step: Callable[[Tensor, Tensor], Tensor] = self._logits
+        if backend is not None:
+            self._compile(backend, cuda_graphs)
+
+    def _compile(self, backend: str, cuda_graphs: bool) -> None:
+        for layer in self.cache if cuda_graphs else ():
+            for tensor in layer:  # Otherwise a graph may not write to it. Private in 2.11 to 2.13.
+                torch._dynamo.mark_static_address(tensor)
+        options: Any = {"mode": "reduce-overhead"} if cuda_graphs else {}
+        self.step = torch.compile(
+            self._logits, backend=backend, fullgraph=True, dynamic=False, **options
+        )
+        self._feed([0], 0, self.step)
+        if cuda_graphs:
+            # They are recorded in the second call and first replayed in the third.
+            before = torch.cuda.memory_reserved(self.device)
+            for _ in range(2):
+                self._feed([0], 0, self.step)
+            after = torch.cuda.memory_reserved(self.device)
+            log.info(
+                "CUDA graphs are warm. They reserved %d MiB more, for %d MiB in all.",
+                (after - before) >> 20,
+                after >> 20,
+            )
 
     def _logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.model(tokens, None, Context(self.kernels, positions), self.cache)[0, -1]
 
     @torch.no_grad()
-    def _feed(self, tokens: Sequence[int], start: int) -> Tensor:
+    def _feed(self, tokens: Sequence[int], start: int, run: Callable[..., Tensor]) -> Tensor:
         positions = torch.arange(start, start + len(tokens), device=self.device)[None]
-        return self._logits(torch.tensor([tokens], device=self.device), positions)
+        return run(torch.tensor([tokens], device=self.device), positions)
 
     def tokens(
         self, prompt: Sequence[int], count: int, sampling: Sampling, vocab_size: int
@@ -59,10 +95,10 @@ class Generator:
         random = torch.Generator()
         random.manual_seed(random.seed() if sampling.seed is None else sampling.seed % 2**64)
         for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
-            self._feed(prompt[:-1][start : start + PREFILL_TOKENS], start)
+            self._feed(prompt[:-1][start : start + PREFILL_TOKENS], start, self._logits)
         token = prompt[-1]
         for position in range(len(prompt) - 1, len(prompt) - 1 + count):
-            token = sampling.pick(self._feed([token], position)[:vocab_size], random)
+            token = sampling.pick(self._feed([token], position, self.step)[:vocab_size], random)
             yield token
 
 
@@ -81,8 +117,20 @@ def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) 
 
 
 def generate(
-    model: str, prompt: str, count: int, sampling: Sampling, dtype: str | None = None
+    model: str,
+    prompt: str,
+    count: int,
+    sampling: Sampling,
+    dtype: str | None = None,
+    compiled: bool = False,
+    cuda_graphs: bool = False,
 ) -> None:
+    if cuda_graphs and not torch.cuda.is_available():
+        raise UserError("--cuda-graphs needs a GPU. Use --compile alone.")
+    if compiled := compiled or cuda_graphs:
+        check_compiler(
+            "inductor", torch.device("cuda" if torch.cuda.is_available() else "cpu"), "--compile"
+        )
     stored = open_stored(model)
     tokenizer = load_tokenizer(str(stored.tokenizer_path))
     prompt = os.fsencode(prompt).decode(errors="replace")  # An argument may be any bytes.
@@ -92,7 +140,20 @@ def generate(
             f"the prompt has the token {max(ids)}, but the model's vocabulary is "
             f"{stored.shape.vocab_size}. Put the model's own tokenizer in {stored.tokenizer_path}."
         )
-    generator = Generator(load_for_inference(stored, dtype), len(ids) + count)
+    decoder, length = load_for_inference(stored, dtype), len(ids) + count
+    if (
+        cuda_graphs
+        and decoder.routers
+        and not grouped_mm_is_native(decoder.norm.weight.device, decoder.norm.weight.dtype)
+    ):
+        raise UserError(
+            "--cuda-graphs with experts needs bfloat16 on Hopper or Blackwell. Use --compile alone."
+        )
+    if (
+        compiled
+    ):  # Few distinct lengths, so that the next command finds its code in PyTorch's cache.
+        length = -(-length // CACHE_MULTIPLE) * CACHE_MULTIPLE
+    generator = Generator(decoder, length, "inductor" if compiled else None, cuda_graphs)
     for text in stream_text(
         tokenizer, ids, generator.tokens(ids, count, sampling, tokenizer.vocab_size)
     ):

@@ -78,6 +78,12 @@ def _generate(args: argparse.Namespace) -> None:
     )
 
 
+def _doctor(args: argparse.Namespace) -> int:
+    from titanlite.tools.doctor import doctor
+
+    return doctor()
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text} should be a positive whole number")
@@ -183,6 +189,8 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--cuda-graphs", action="store_true", help="and record it as a CUDA graph"
     )
+
+    add("doctor", _doctor, "Check this machine's fast paths against their references.")
     return parser
 
 

@@ -62,7 +62,7 @@ def idle_keys(
     reasons = {
         "the model has no experts": (
             not has_experts,
-            ["moe.", "parallelism.expert_", "debug.moe_force_load_balance"],
+            ["moe.", "kernels.experts", "parallelism.expert_", "debug.moe_force_load_balance"],
         ),
         "there is no GPU": (
             not on_gpu,

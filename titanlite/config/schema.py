@@ -172,6 +172,14 @@ class ActivationCheckpoint(Section):
     "experts" recomputes only the routed experts, or a dense block's feed-forward."""
 
 
+class Kernels(Section):
+    experts: Literal["auto", "grouped_mm", "triton"] = "auto"
+    """What runs the experts' matmuls. Auto is grouped_mm in bf16 on Hopper and Blackwell and on a
+    CPU, and triton on other GPUs."""
+    loss: Literal["auto", "torch", "triton"] = "auto"
+    """What turns logits into their gradient. Auto is triton on a GPU, unless the loss is compiled."""
+
+
 class Compile(Section):
     enable: bool = False
     """Use torch.compile."""
@@ -293,6 +301,7 @@ class Config(Section):
     training: Training = Training()
     parallelism: Parallelism = Parallelism()
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    kernels: Kernels = Kernels()
     compile: Compile = Compile()
     checkpoint: Checkpoint = Checkpoint()
     validation: Validation = Validation()

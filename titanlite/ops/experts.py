@@ -58,7 +58,9 @@ def routed_experts(
     x is [tokens, dim]; ids and the fp32 scores are [tokens, top_k]; w13 is [experts, 2 hidden, dim]
     with the gate first; w2 is [experts, dim, hidden]. `sort_pairs` explains `capacity`.
     """
-    options = limit, capacity, kernels.workspace, kernels.experts_compiler
+    if kernels.experts == "reference":
+        return reference_experts(x, ids, scores, w13, w2, b13, b2, limit)
+    options = limit, capacity, kernels.workspace, kernels.experts_compiler, kernels.experts
     return experts_forward(x, ids, scores, w13, w2, b13, b2, *options)[0]
 
 
@@ -83,7 +85,11 @@ def reference_experts(
     return total.to(x.dtype)
 
 
-def _matmuls(work: Work, compiler: str) -> Matmuls:
+def _matmuls(work: Work, compiler: str, kernel: str) -> Matmuls:
+    if kernel == "triton":
+        from titanlite.ops.triton.experts import TritonMatmuls
+
+        return TritonMatmuls(work)
     return TorchMatmuls(work, compiler)
 
 
@@ -105,10 +111,13 @@ def experts_forward(
     capacity: int | None,
     workspace: int,
     compiler: str = "",
+    kernel: str = "grouped_mm",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then what backward needs: the pre-activation and the sort."""
     order = grouped.sort_pairs(ids, len(w13), capacity)
-    matmuls = _matmuls(Work(order, scores, x, limit, capacity is not None, workspace), compiler)
+    matmuls = _matmuls(
+        Work(order, scores, x, limit, capacity is not None, workspace), compiler, kernel
+    )
     pre, weighted = matmuls.up(x, w13, b13)
     out = matmuls.down(weighted, w2.mT)
     if b2 is not None:
@@ -134,11 +143,12 @@ def experts_backward(
     workspace: int,
     needs: list[bool],
     compiler: str = "",
+    kernel: str = "grouped_mm",
 ) -> list[Tensor]:
     """Return those gradients of (x, scores, w13, w2, b13, b2) that `needs` asks for."""
     need_x, need_scores, need_w13, need_w2, need_b13, need_b2 = needs
     matmuls = _matmuls(
-        Work(Sorted(pairs, slots, ends), scores, grad, limit, padded, workspace), compiler
+        Work(Sorted(pairs, slots, ends), scores, grad, limit, padded, workspace), compiler, kernel
     )
     grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre)
     found = {}

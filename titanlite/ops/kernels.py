@@ -13,6 +13,10 @@ class Kernels:
     """The bytes of one block of work in the experts and the loss."""
     attention: str
     """This is "flash" on a GPU in 16 bits, "cpu_flash" on a CPU, and otherwise "matmul"."""
+    experts: str = "grouped_mm"
+    """Or "triton", or "reference"."""
+    loss: str = "torch"
+    """Or "triton", or "reference"."""
     experts_compiler: str = ""
     """The torch.compile backend that fuses the experts' pointwise work, if any."""
     loss_compiler: str = ""
@@ -21,12 +25,20 @@ class Kernels:
 def choose_kernels(
     device: torch.device, dtype: torch.dtype, workspace_mib: float | None
 ) -> Kernels:
-    """The meta device gets a GPU's kernels, so that a trace on it follows the GPU's path."""
+    """PyTorch's own kernels. The meta device gets a GPU's, so that a trace follows a GPU's path."""
     if device.type == "cpu":
         return Kernels(int((workspace_mib or 32) * MIB), "cpu_flash")
     # Each block of the loss reads and writes the whole fp32 gradient of the output weight. A GPU
     # needs about a thousand rows a block to hide that behind the matmuls.
-    return Kernels(int((workspace_mib or 1024) * MIB), "flash" if dtype.itemsize == 2 else "matmul")
+    has_flash = (
+        device.type != "cuda"
+        or not torch.cuda.is_available()
+        or torch.cuda.get_device_capability(device)[0] >= 8
+    )
+    return Kernels(
+        int((workspace_mib or 1024) * MIB),
+        "flash" if has_flash and dtype.itemsize == 2 else "matmul",
+    )
 
 
 def grouped_mm_is_native(device: torch.device, dtype: torch.dtype) -> bool:

@@ -22,6 +22,8 @@ def linear_loss(
     x: Tensor, weight: Tensor, labels: Tensor, scale: float, kernels: Kernels
 ) -> Tensor:
     """Return `scale` times the summed cross-entropy of `x @ weight.T`, in fp32."""
+    if kernels.loss == "reference":
+        return reference_loss(x, weight, labels, scale)
     # Inside a Function grad mode is always off, and needs_input_grad ignores no_grad.
     needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight)]
     return _LinearLoss.apply(x, weight, labels, scale, kernels, *needs)
@@ -63,7 +65,11 @@ def loss_and_gradients(
     grad_weight = None
     training = need_x or need_weight
     block_loss: Callable[..., tuple[Tensor, Tensor]] = cross_entropy
-    if kernels.loss_compiler and training:
+    if kernels.loss == "triton":
+        from titanlite.ops.triton import loss
+
+        block_loss = loss.cross_entropy
+    elif kernels.loss_compiler and training:
         block_loss = fused(fusable_cross_entropy, kernels.loss_compiler)
     for rows in blocks(len(x), 4 * len(weight), kernels.workspace):
         losses[rows], grad = block_loss(

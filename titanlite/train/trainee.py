@@ -1,6 +1,5 @@
 """A model ready to train: built on the meta device, sharded, and only then given weights."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +10,14 @@ from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
 from titanlite.nn.router import Balancing
-from titanlite.ops.kernels import Kernels, choose_kernels
+from titanlite.ops.kernels import Kernels
 from titanlite.parallel.apply import apply
 from titanlite.parallel.shards import locate
 from titanlite.parallel.world import World
 from titanlite.train.guard import Guard
 from titanlite.train.optimizer import Adam
 from titanlite.train.replay import DispatchChoice
+from titanlite.train.selection import select_kernels
 
 DEFAULT_BALANCING = 1e-3
 
@@ -71,21 +71,14 @@ def balancing(config: Config) -> Balancing:
     )
 
 
-def _kernels(config: Config, device: torch.device, dtype: torch.dtype) -> Kernels:
-    compiled = config.compile.components if config.compile.enable else []
-    return dataclasses.replace(
-        choose_kernels(device, dtype, config.training.workspace_mib),
-        experts_compiler=config.compile.backend * ("model" in compiled),
-        loss_compiler=config.compile.backend * ("loss" in compiled),
-    )
-
-
 def build_trainee(config: Config, world: World, initialise: bool = True) -> Trainee:
     device = world.device
     dtype = compute_dtype(config, device)
     offload = config.training.enable_cpu_offload and device.type == "cuda"
+    shape = resolve(config.model)[1]
+    kernels = select_kernels(config, shape, world, dtype)
     with torch.device("meta"):
-        model = Decoder(resolve(config.model)[1], balancing(config))
+        model = Decoder(shape, balancing(config))
     model.cast_parameters(getattr(torch, config.training.dtype))
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
@@ -99,7 +92,7 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
         model,
         Adam(model, config.optimizer),
         world,
-        _kernels(config, device, dtype),
+        kernels,
         names,
         config.training.max_norm,
         config.debug.deterministic,

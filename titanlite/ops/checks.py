@@ -1,0 +1,149 @@
+"""Each fast op beside its plain reference, forward and backward, on the real device.
+
+The inputs come from a generator of their own, so a check leaves the run's random state alone.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from titanlite.ops.attention import attention, reference_attention
+from titanlite.ops.experts import reference_experts, routed_experts
+from titanlite.ops.flash import Mask
+from titanlite.ops.kernels import Kernels
+from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
+
+TOKENS = 300
+EXPERTS = 5
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The widths to check at. Kernels are specialised for them, so a run gives its model's."""
+
+    dim: int = 264
+    hidden: int = 136
+    limit: float = 7.0
+    biases: bool = True
+    vocab_size: int = 5000
+    qk_width: int = 64
+    v_width: int = 64
+
+
+class Checker:
+    """Its methods return what is wrong with an op, or nothing."""
+
+    def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
+        self.sizes, self.device, self.dtype = sizes, device, dtype
+        self.random = torch.Generator(device).manual_seed(0)
+
+    def problem(self, op: str, kernels: Kernels) -> str | None:
+        try:
+            with torch.enable_grad():
+                return {"experts": self._experts, "attention": self._attention, "loss": self._loss}[
+                    op
+                ](kernels)
+        except Exception as error:  # A kernel that does not build or launch is wrong too.
+            return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:200]}"
+
+    def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self.random, device=self.device) * std).to(self.dtype)
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.random, device=self.device)
+
+    def _experts(self, kernels: Kernels) -> str | None:
+        dim, hidden, limit = self.sizes.dim, self.sizes.hidden, self.sizes.limit
+        # Sparse whole numbers make the pre-activation exact in bf16, so both sides clamp alike.
+        x = self._normal(TOKENS, dim).sign() * (self._uniform(TOKENS, dim) < 16 / dim)
+        inputs = {
+            "x": x,
+            "scores": self._uniform(TOKENS, 2),
+            "w13": self._normal(EXPERTS, 2 * hidden, dim).round(),
+        }
+        inputs["w2"] = self._normal(EXPERTS, dim, hidden, std=hidden**-0.5)
+        if self.sizes.biases:
+            inputs |= {
+                "b13": self._normal(EXPERTS, 2 * hidden).round(),
+                "b2": self._normal(EXPERTS, dim),
+            }
+        # Expert 0 is idle, and the id EXPERTS is one that lives on another rank.
+        ids = self._uniform(TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
+
+        def fast(
+            x: Tensor, scores: Tensor, w13: Tensor, w2: Tensor, b13: Any = None, b2: Any = None
+        ) -> Tensor:
+            return routed_experts(
+                x, ids, scores, w13, w2, b13, b2, kernels=kernels, limit=limit, capacity=ids.numel()
+            )
+
+        def plain(
+            x: Tensor, scores: Tensor, w13: Tensor, w2: Tensor, b13: Any = None, b2: Any = None
+        ) -> Tensor:
+            return reference_experts(x, ids, scores, w13, w2, b13, b2, limit)
+
+        return self._compare(fast, plain, inputs)
+
+    def _attention(self, kernels: Kernels) -> str | None:
+        seq, qk, v = TOKENS // 2, self.sizes.qk_width, self.sizes.v_width
+        qkv = {
+            "q": self._normal(2, seq, 4, qk),
+            "k": self._normal(2, seq, 2, qk),
+            "v": self._normal(2, seq, 2, v),
+        }
+        documents = torch.tensor(
+            [0, 1, 100, seq, seq + 37, 2 * seq], dtype=torch.int32, device=self.device
+        )
+        with_sinks = qkv | {"sinks": self._normal(4) + 2}
+
+        def case(mask: Mask, inputs: dict[str, Tensor]) -> str | None:
+            allowed = mask.allowed(qkv["q"], slice(seq), slice(seq))
+            return self._compare(
+                lambda q, k, v, sinks=None: attention(q, k, v, sinks, mask, qk**-0.5, kernels),
+                lambda q, k, v, sinks=None: reference_attention(q, k, v, sinks, allowed, qk**-0.5),
+                inputs,
+            )
+
+        cases = [
+            (Mask(0, None), qkv),
+            (Mask(8, None), with_sinks),
+            (Mask(0, documents), qkv),
+            (Mask(8, documents), with_sinks),
+        ]
+        return next(filter(None, (case(*each) for each in cases)), None)
+
+    def _loss(self, kernels: Kernels) -> str | None:
+        vocab, dim, rows = self.sizes.vocab_size, 64, 48
+        labels = (
+            (self._uniform(rows) * (vocab - 1))
+            .long()
+            .masked_fill(self._uniform(rows) < 0.1, IGNORE)
+        )
+        in_blocks = dataclasses.replace(kernels, workspace=4 * vocab * rows // 3)
+        return self._compare(
+            lambda x, weight: linear_loss(x, weight, labels, 0.5, in_blocks),
+            lambda x, weight: reference_loss(x, weight, labels, 0.5),
+            {"x": self._normal(rows, dim), "weight": self._normal(vocab, dim, std=0.4)},
+        )
+
+    def _compare(
+        self, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: dict[str, Tensor]
+    ) -> str | None:
+        ours = [t.detach().requires_grad_() for t in inputs.values()]
+        theirs = [t.detach().float().requires_grad_() for t in inputs.values()]
+        out, expected = fast(*ours), plain(*theirs)
+        grad = self._normal(*out.shape).to(out.dtype)
+        found: Sequence[Tensor] = (out, *torch.autograd.grad(out, ours, grad))
+        wanted = (expected, *torch.autograd.grad(expected, theirs, grad.float()))
+        names = ["the output", *(f"the gradient of {name}" for name in inputs)]
+        tolerance = 1e-4 if self.dtype == torch.float32 else 3e-2
+        for name, actual, reference in zip(names, found, wanted, strict=True):
+            error = ((actual - reference).norm() / reference.norm()).item()
+            if math.isnan(error) or error > tolerance:
+                return f"{name} is off by {error:.2g} of its norm"
+        return None

@@ -1,0 +1,58 @@
+"""A cross-entropy that turns a block of fp32 logits into its gradient, in the same memory."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from titanlite.ops.triton.launch import Launch, launch
+
+
+@triton.jit
+def cross_entropy_kernel(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    losses: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    N: tl.constexpr,
+    BN: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * N
+    label = tl.load(labels + row)
+    top, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
+    for first in range(0, N, BN):
+        columns = first + tl.arange(0, BN)
+        values = tl.load(logits + columns, mask=columns < N, other=float("-inf"))
+        new_top = tl.maximum(top, tl.max(values, 0))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top), 0)
+        top = new_top
+    lse = top + tl.log(total)
+    tl.store(losses + row, lse - tl.load(logits + label))
+    if grad is not None:
+        for first in range(0, N, BN):
+            columns = first + tl.arange(0, BN)
+            probs = tl.exp(tl.load(logits + columns, mask=columns < N, other=0.0) - lse)
+            # A 16-bit gradient lands on logits that other threads read. They must have done so.
+            tl.debug_barrier()
+            tl.store(
+                grad + row * grad_stride + columns,
+                tl.where(columns == label, probs - 1, probs),
+                mask=columns < N,
+            )
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool, run: Launch = launch
+) -> tuple[Tensor, Tensor]:
+    rows, width = logits.shape
+    losses, grad = logits.new_empty(rows), logits.view(dtype)[:, :width]
+    arguments = logits, labels.contiguous(), losses, grad if need_grad else None, grad.stride(0)
+    run(
+        cross_entropy_kernel,
+        (rows,),
+        arguments,
+        {"N": width, "BN": min(4096, triton.next_power_of_2(width)), "num_warps": 8},
+    )
+    return losses, grad

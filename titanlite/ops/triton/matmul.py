@@ -1,0 +1,260 @@
+"""Grouped matmuls over rows sorted by expert. They gather their tokens' rows as they load them."""
+
+import triton
+import triton.language as tl
+
+from titanlite.ops import swiglu
+
+ALPHA = tl.constexpr(swiglu.ALPHA)
+
+
+@triton.jit
+def _tile(
+    ends: tl.tensor,
+    N: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+):
+    """This program's expert, its rows and columns, and where the expert's rows stop.
+
+    The grid has room for a partial tile of every expert. Spare programs get the expert `EXPERTS`.
+    """
+    tile, column_tile = tl.program_id(0) // tl.cdiv(N, BN), tl.program_id(0) % tl.cdiv(N, BN)
+    lane = tl.arange(0, LANES)
+    stops = tl.load(ends + lane, mask=lane < EXPERTS, other=0)
+    starts = tl.load(ends + lane - 1, mask=(lane > 0) & (lane < EXPERTS), other=0)
+    tiles = (stops - starts + BM - 1) // BM
+    through = tl.cumsum(tiles, 0)
+    expert = tl.sum(((through <= tile) & (lane < EXPERTS)).to(tl.int32), 0)
+    first = tl.sum(tl.where(lane == expert, starts + (tile - through + tiles) * BM, 0), 0)
+    stop = tl.sum(tl.where(lane == expert, stops, 0), 0)
+    return expert.to(tl.int64), first + tl.arange(0, BM), column_tile * BN + tl.arange(0, BN), stop
+
+
+@triton.jit
+def _load_k(
+    pointers: tl.tensor, left: tl.tensor, AXIS: tl.constexpr, K: tl.constexpr, BK: tl.constexpr
+):
+    """Load a tile with `left` of the contracted dimension to go, and zeros past its end."""
+    if K % BK == 0:
+        tile = tl.load(pointers)
+    else:
+        tile = tl.load(pointers, mask=tl.expand_dims(tl.arange(0, BK) < left, 1 - AXIS), other=0.0)
+    return tile
+
+
+@triton.jit
+def _product(
+    a: tl.tensor,
+    b: tl.tensor,
+    b_stride: tl.tensor,
+    K: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """`a` points at the starts of BM rows, and `b` at the tops of BN columns."""
+    a, b = a[:, None] + tl.arange(0, BK)[None, :], b[None, :] + tl.arange(0, BK)[:, None] * b_stride
+    total = tl.zeros((BM, BN), tl.float32)
+    for k in range(0, K, BK):
+        total = tl.dot(
+            _load_k(a, K - k, 1, K, BK), _load_k(b, K - k, 0, K, BK), total, input_precision="ieee"
+        )
+        a += BK
+        b += BK * b_stride
+    return total
+
+
+@triton.jit
+def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr):
+    """SwiGLU is `gate * sigmoid * up` of these. The clamps let a NaN through."""
+    if LIMIT > 0:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        sigmoid = tl.sigmoid(gate * ALPHA)
+    else:
+        sigmoid = tl.sigmoid(gate)
+    return gate, sigmoid, up
+
+
+@triton.jit
+def up_kernel(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    w13: tl.tensor,
+    b13: tl.tensor,
+    scores: tl.tensor,
+    ends: tl.tensor,
+    pre: tl.tensor,
+    weighted: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    LIMIT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """pre = x[tokens] @ w13.T + b13, and weighted = SwiGLU(pre) * scores."""
+    expert, rows, columns, stop = _tile(ends, N, EXPERTS, LANES, BM, BN)
+    if expert == EXPERTS:
+        return
+    # Rows and columns past the edge read valid memory, and are never stored.
+    token = tl.load(tokens + rows, mask=rows < stop, other=0).to(tl.int64)
+    unit = expert * 2 * N + tl.where(columns < N, columns, 0)
+    a = x + token[:, None] * K + tl.arange(0, BK)[None, :]
+    b = w13 + unit[None, :] * K + tl.arange(0, BK)[:, None]
+    gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    for k in range(0, K, BK):
+        inputs = _load_k(a + k, K - k, 1, K, BK)
+        gate = tl.dot(inputs, _load_k(b + k, K - k, 0, K, BK), gate, input_precision="ieee")
+        up = tl.dot(inputs, _load_k(b + N * K + k, K - k, 0, K, BK), up, input_precision="ieee")
+    if b13 is not None:
+        gate += tl.load(b13 + unit).to(tl.float32)[None, :]
+        up += tl.load(b13 + unit + N).to(tl.float32)[None, :]
+
+    inside = (rows < stop)[:, None] & (columns < N)[None, :]
+    row = rows.to(tl.int64)[:, None]
+    # Rounded first, so that backward recomputes the very same activation.
+    gate, up = gate.to(pre.dtype.element_ty), up.to(pre.dtype.element_ty)
+    tl.store(pre + row * 2 * N + columns[None, :], gate, mask=inside)
+    tl.store(pre + row * 2 * N + N + columns[None, :], up, mask=inside)
+    g, sigmoid, u = _factors(gate.to(tl.float32), up.to(tl.float32), LIMIT)
+    score = tl.load(scores + rows, mask=rows < stop, other=0.0)[:, None]
+    tl.store(weighted + row * N + columns[None, :], g * sigmoid * u * score, mask=inside)
+
+
+@triton.jit
+def down_kernel(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    expert_stride: tl.tensor,
+    k_stride: tl.tensor,
+    n_stride: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """out = inputs @ weight, for a weight of any strides."""
+    expert, rows, columns, stop = _tile(ends, N, EXPERTS, LANES, BM, BN)
+    if expert == EXPERTS:
+        return
+    row = tl.where(rows < stop, rows, 0).to(tl.int64)
+    total = _product(
+        inputs + row * K,
+        weight + expert * expert_stride + _wrap(columns, N) * n_stride,
+        k_stride,
+        K,
+        BM,
+        BN,
+        BK,
+    )
+    tl.store(
+        out + row[:, None] * N + columns[None, :],
+        total,
+        mask=(rows < stop)[:, None] & (columns < N)[None, :],
+    )
+
+
+@triton.jit
+def _wrap(columns: tl.tensor, N: tl.constexpr):
+    """Fold columns past the edge back inside. Widths are multiples of 8, so loads stay 16 bytes."""
+    return tl.max_contiguous(tl.multiple_of(columns % N, 8), 8)
+
+
+@triton.jit
+def back_kernel(
+    grad: tl.tensor,
+    tokens: tl.tensor,
+    w2: tl.tensor,
+    pre: tl.tensor,
+    scores: tl.tensor,
+    ends: tl.tensor,
+    grad_pre: tl.tensor,
+    weighted: tl.tensor,
+    grad_scores: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    LIMIT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """From grad[tokens] @ w2: the gradient of `pre`, and each column tile's part of the scores'."""
+    expert, rows, columns, stop = _tile(ends, N, EXPERTS, LANES, BM, BN)
+    if expert == EXPERTS:
+        return
+    token = tl.load(tokens + rows, mask=rows < stop, other=0).to(tl.int64)
+    back = _product(grad + token * K, w2 + expert * K * N + _wrap(columns, N), N, K, BM, BN, BK)
+
+    inside = (rows < stop)[:, None] & (columns < N)[None, :]
+    row = rows.to(tl.int64)
+    at = row[:, None] * 2 * N + columns[None, :]
+    gate = tl.load(pre + at, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(pre + at + N, mask=inside, other=0.0).to(tl.float32)
+    score = tl.load(scores + rows, mask=rows < stop, other=0.0)[:, None]
+    g, sigmoid, u = _factors(gate, up, LIMIT)
+    activation = g * sigmoid * u
+    tl.store(weighted + row[:, None] * N + columns[None, :], activation * score, mask=inside)
+    part = row * tl.cdiv(N, BN) + tl.program_id(0) % tl.cdiv(N, BN)
+    tl.store(grad_scores + part, tl.sum(back * activation, 1), mask=rows < stop)
+
+    back *= score * sigmoid
+    if LIMIT > 0:
+        grad_gate = tl.where(gate > LIMIT, 0.0, back * u * (1 + g * ALPHA * (1 - sigmoid)))
+        grad_up = tl.where(tl.abs(up) > LIMIT, 0.0, back * g)
+    else:
+        grad_gate, grad_up = back * u * (1 + g * (1 - sigmoid)), back * g
+    tl.store(grad_pre + at, grad_gate, mask=inside)
+    tl.store(grad_pre + at + N, grad_up, mask=inside)
+
+
+@triton.jit
+def weight_kernel(
+    left: tl.tensor,
+    right: tl.tensor,
+    tokens: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    GATHER_LEFT: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """out[e] = left.T @ right over expert e's rows, with one side gathered by token."""
+    expert = tl.program_id(1)
+    start, stop = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
+    m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
+    n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
+    total = tl.zeros((BM, BN), tl.float32)
+    for first in range(start, stop, BK):
+        rows = first + tl.arange(0, BK)
+        token = tl.load(tokens + rows, mask=rows < stop, other=0)
+        left_row = (token if GATHER_LEFT else rows).to(tl.int64)
+        right_row = (rows if GATHER_LEFT else token).to(tl.int64)
+        a = tl.load(
+            left + left_row[None, :] * M + _wrap(m, M)[:, None],
+            mask=(rows < stop)[None, :],
+            other=0.0,
+        )
+        b = tl.load(
+            right + right_row[:, None] * N + _wrap(n, N)[None, :],
+            mask=(rows < stop)[:, None],
+            other=0.0,
+        )
+        total = tl.dot(a, b, total, input_precision="ieee")
+    at = (expert.to(tl.int64) * M + m)[:, None] * N + n[None, :]
+    tl.store(out + at, total, mask=(m < M)[:, None] & (n < N)[None, :])

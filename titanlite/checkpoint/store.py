@@ -1,5 +1,6 @@
 """A run's folder of checkpoints. One appears under its name only when it is whole."""
 
+import errno
 import itertools
 import json
 import logging
@@ -25,7 +26,7 @@ CHECKSUMS = "checksums.json"
 
 
 def saved_steps(folder: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in folder.glob("step-*"))
     return sorted(int(name[1]) for name in names if name)
 
 
@@ -103,27 +104,21 @@ def save(
         results: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(results, result, group=group)
         if errors := [each for each in results if isinstance(each, OSError)]:
-            free = shutil.disk_usage(next(p for p in target.absolute().parents if p.exists())).free
+            message = _cannot_save(target, errors[0])
             if rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
             dist.barrier(group)
-            raise RunFailure(
-                f"cannot save {target}: {errors[0].strerror} (its disk has {free / 2**30:.1f} GiB "
-                "free).\nEarlier checkpoints are untouched. Free some space or lower "
-                "checkpoint.keep_latest_k, then run the same command."
-            )
+            raise RunFailure(message)
         return results
 
     def begin() -> None:
-        for leftover in (
-            *target.parent.glob(".step-*.partial"),
-            *target.parent.glob(".step-*.purged"),
-        ):
+        for leftover in target.parent.glob(".step-*.partial"):
             shutil.rmtree(leftover)
         for name, text in files.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).write_text(text, encoding="utf-8")
             flush(partial / name)
+            flush((partial / name).parent)
 
     def look() -> None:
         partial.mkdir(exist_ok=True)  # A network file system may have cached that it is absent.
@@ -154,7 +149,26 @@ def save(
     together(lambda: commit(each), first_only=True)
 
 
+def _cannot_save(target: Path, error: OSError) -> str:
+    reason, remedy = error.strerror, "Check checkpoint.folder"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        free = shutil.disk_usage(next(p for p in target.absolute().parents if p.exists())).free
+        reason = f"{reason} (its disk has {free / 2**30:.1f} GiB free)"
+        remedy = "Free some space, and lower checkpoint.keep_latest_k to need less"
+    return (
+        f"cannot save {target}: {reason}.\n"
+        f"Earlier checkpoints are untouched. {remedy}. Then run the same command."
+    )
+
+
 def purge(folder: Path, keep: int) -> None:
     """Delete all but the newest `keep`. Each is renamed first, so a kill leaves no half of one."""
-    for step in saved_steps(folder)[:-keep] if keep else ():
-        shutil.rmtree((folder / f"step-{step}").rename(folder / f".step-{step}.purged"))
+    old = [folder / f"step-{step}" for step in saved_steps(folder)[:-keep]]
+    for checkpoint in (*folder.glob(".step-*.purged"), *old):
+        try:
+            if checkpoint.is_symlink():
+                checkpoint.unlink()
+            else:
+                shutil.rmtree(checkpoint.rename(folder / f".{checkpoint.stem.lstrip('.')}.purged"))
+        except OSError as error:  # The new checkpoint is safe, so this is no reason to stop.
+            log.warning("Cannot delete %s: %s.", checkpoint, error.strerror)

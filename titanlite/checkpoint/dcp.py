@@ -47,9 +47,20 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch.save answers a failed write with an error of its own, about a file position.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 def write_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup) -> None:
     """Every rank of `group` calls this. It touches no GPU stream, so any thread may."""
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=group)
     except dcp.CheckpointException as failure:

@@ -110,22 +110,28 @@ def versions() -> dict[str, str]:
 
 
 def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
-    write_atomically(folder / "config.toml", to_toml(config))
     run = {"format_version": FORMAT_VERSION, "versions": versions(), **facts}
-    write_atomically(folder / "run.json", json.dumps(run, indent=2) + "\n")
-    if config.job.save_config_file:
-        file = folder / config.job.save_config_file
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(config.model_dump_json(indent=2), encoding="utf-8")
+    with _writing(folder):
+        write_atomically(folder / "config.toml", to_toml(config))
+        write_atomically(folder / "run.json", json.dumps(run, indent=2) + "\n")
+        if config.job.save_config_file:
+            file = folder / config.job.save_config_file
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(config.model_dump_json(indent=2), encoding="utf-8")
 
 
 def append(file: Path, record: dict[str, Any]) -> None:
+    with _writing(file), file.open("a") as stream:
+        stream.write(json.dumps(_strict(record)) + "\n")
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with file.open("a") as stream:
-            stream.write(json.dumps(_strict(record)) + "\n")
+        yield
     except OSError as error:
         raise RunFailure(
-            f"cannot write {file}: {error.strerror}. Free some space and run again."
+            f"cannot write {path}: {error.strerror}. Free some space and run again."
         ) from None
 
 

@@ -8,6 +8,7 @@ import logging
 import math
 import platform
 import re
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import filelock
 
 from titanlite import __version__
+from titanlite.config.load import load_config
 from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
 from titanlite.errors import RunFailure, UserError
@@ -83,6 +85,8 @@ def set_aside(folder: Path, config: Config) -> None:
 
 def rewind(folder: Path, step: int) -> None:
     """Drop the records of the steps after `step`, which are about to be taken again."""
+    if _only_loaded(folder):
+        _bring_back(folder)
     for file in (folder / METRICS, folder / GRADIENTS):
         if file.exists():
             with file.open("r+b") as stream:
@@ -93,6 +97,25 @@ def rewind(folder: Path, step: int) -> None:
                         break
                     kept += len(line)
                 stream.truncate(kept)
+
+
+def _only_loaded(records: Path) -> bool:
+    try:
+        return bool(
+            tomllib.loads((records / "config.toml").read_text("utf-8"))["checkpoint"]["load_only"]
+        )
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _bring_back(folder: Path) -> None:
+    """A load-only run has set aside the records that the checkpoints belong to. Swap the two."""
+    earlier = sorted(folder.glob("earlier/run-*"), key=lambda run: (len(run.name), run.name))
+    if saving := [run for run in earlier if not _only_loaded(run)]:
+        set_aside(folder, load_config(folder / "config.toml"))
+        for path in saving[-1].iterdir():
+            if not (folder / path.name).exists():
+                path.rename(folder / path.name)
 
 
 def flush_steps(folder: Path) -> None:

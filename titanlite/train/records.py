@@ -35,7 +35,7 @@ def run_folder(config: Config) -> Path:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, world: World) -> Iterator[None]:
+def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterator[None]:
     """Hold the folder against other jobs. The lock dies with its process, so it is never stale."""
     lock = filelock.FileLock(folder / ".lock", timeout=3)
 
@@ -45,12 +45,10 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
             lock.acquire()
         except filelock.Timeout:
             raise UserError(
-                f"another job is running in {folder}. Stop it, or change job.dump_folder."
+                f"another job is running in {folder}. Stop it, or change {key}."
             ) from None
         except OSError as error:
-            raise UserError(
-                f"cannot write to {folder}: {error.strerror}. Change job.dump_folder."
-            ) from None
+            raise UserError(f"cannot write to {folder}: {error.strerror}. Change {key}.") from None
 
     world.on_first(claim)
     try:

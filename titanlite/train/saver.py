@@ -1,5 +1,6 @@
 """When checkpoints are saved, what goes into them, and how a save runs in the background."""
 
+import contextlib
 import json
 import logging
 import time
@@ -62,6 +63,7 @@ class Saver:
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
         self.staged: dict[str, Tensor] = {}
+        self.claims = contextlib.ExitStack()
         if self.enabled and self.settings.last_save_in_hf:
             family, shape = resolve(config.model)
             hf_config(family, shape)
@@ -76,13 +78,18 @@ class Saver:
                 )
 
     def __enter__(self) -> Self:
+        run = records.run_folder(self.config).resolve()
+        if self.enabled and not self.folder.resolve().is_relative_to(run):
+            world = self.trainee.world
+            self.claims.enter_context(records.claimed(self.folder, world, "checkpoint.folder"))
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        if error is None:
-            self.wait()
-        # After a failure, another rank may never join a save under way.
-        self.thread.shutdown(wait=error is None or self.trainee.world.layout.ranks == 1)
+        with self.claims:
+            if error is None:
+                self.wait()
+            # After a failure, another rank may never join a save under way.
+            self.thread.shutdown(wait=error is None or self.trainee.world.layout.ranks == 1)
 
     @property
     def failed(self) -> bool:

@@ -120,6 +120,8 @@ class Saver:
         tensors = self._tensors(model_only)
         files = self._files(step, model_only) if self.trainee.world.rank == 0 else {}
         target = self.folder / f"step-{step}"
+        # While steps are being skipped, the fault may be in these very weights.
+        purge = purge and not self.trainee.guard.skips_in_a_row
         if last or self.settings.async_mode == "disabled":
             self._write(target, tensors, files, purge and not model_only, start)
         else:

@@ -39,7 +39,8 @@ def die_with_launcher() -> None:
     """A killed torchrun leaves its ranks running, and they would keep the run folder locked."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return
-    launcher = os.getppid()
+    # A launcher that died while this rank was importing is no longer its parent, so it says who it is.
+    launcher = int(os.environ.get("TITANLITE_LAUNCHER_PID", os.getppid()))
 
     def watch() -> None:
         while os.getppid() == launcher:

@@ -50,7 +50,7 @@ def _prepare(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from titanlite.tools.export import export_command
 
-    export_command(args.model, args.out, args.dtype)
+    export_command(args.model, args.out, args.dtype, args.adapter)
 
 
 def _eval(args: argparse.Namespace) -> None:
@@ -167,6 +167,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=("float32", "bfloat16", "float16"),
         default="float32",
         help="default: float32",
+    )
+    export.add_argument(
+        "--adapter",
+        action="store_true",
+        help="of a LoRA run, write a PEFT adapter, not the merged model",
     )
     _add_text_arguments(evaluate)
     evaluate.add_argument("--seq-len", type=_positive, help="default: as trained, or 2048")

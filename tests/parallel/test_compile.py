@@ -63,11 +63,14 @@ def graphs_after_each_step(words):
     return counts
 
 
-def test_blocks_share_one_graph_that_routing_and_documents_never_recompile():
+def test_blocks_share_code_that_routing_and_documents_never_recompile():
     words = flags("qwen3", *TRACED, *f"{SELECTIVE}op {SPLIT} {MASKED}".split())
-    counts = on_ranks(2, graphs_after_each_step, [*words, "--model.args.n_layers=5"])[0]
-    # One for the blocks, two inside the expert op, and one for the loss.
-    assert counts == [4, 4, 4, 4]
+    shallow, deep = (
+        on_ranks(2, graphs_after_each_step, [*words, f"--model.args.n_layers={n}"])[0]
+        for n in (2, 5)
+    )
+    assert shallow[0] > 0
+    assert shallow == deep == [shallow[0]] * 4
 
 
 def test_generation_compiles_once_and_holds_the_same_memory_for_any_prompt():

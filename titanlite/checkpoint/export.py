@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder, tensor by tensor."""
 
+import contextlib
 import json
 import logging
 import shutil
@@ -49,8 +50,6 @@ def hf_config(family: Family, shape: Shape) -> Json:
 
 def export(stored: Stored, tokenizer: Tokenizer | None, out: Path, dtype: torch.dtype) -> None:
     config = hf_config(stored.family, stored.shape)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not empty. Choose another folder.")
     if stored.shape.mask_documents:
         log.warning(
             "The model was trained with documents masked from each other. config.json has no key "
@@ -66,14 +65,23 @@ def export(stored: Stored, tokenizer: Tokenizer | None, out: Path, dtype: torch.
         texts = hugging_face_files(tokenizer)
     texts["config.json"] = json.dumps(config, indent=2) + "\n"
 
+    with new_folder(out) as folder:
+        _write_weights(stored, folder, dtype)
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `out` only when it is whole."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is not empty. Choose another folder.")
     out = out.resolve()
     partial = out.with_name(f".{out.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
-        _write_weights(stored, partial, dtype)
-        for name, text in texts.items():
-            (partial / name).write_text(text, encoding="utf-8")
+        yield partial
         partial.rename(out)
     except (OSError, SafetensorError) as error:
         raise UserError(

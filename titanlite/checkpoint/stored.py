@@ -1,20 +1,21 @@
-"""A MODEL argument: a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
+"""Weights in our format, Hugging Face's or torchtitan's, read under our names."""
 
+import functools
+import hashlib
 import logging
-import tomllib
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from titanlite import hub
 from titanlite.checkpoint import store
 from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, their_shapes
-from titanlite.checkpoint.dcp import METADATA, DcpTensors
+from titanlite.checkpoint.dcp import DcpTensors
 from titanlite.checkpoint.hf_files import HfTensors
-from titanlite.config.load import read_text
 from titanlite.errors import UserError
+from titanlite.files import sha256
 from titanlite.models import FAMILIES, make_shape, read_hf_config
 from titanlite.models.family import Family, Rule, find_rule
 from titanlite.nn.init import Region, whole
@@ -35,6 +36,8 @@ class Stored:
     """Weights in some format, read under our names and in our layouts."""
 
     tensors: Tensors
+    seq_len: int | None = None
+    """The row length that it was trained on, if that is known."""
 
     def __init__(self, path: Path, family_name: str, shape: Shape) -> None:
         self.path, self.family_name, self.shape = path, family_name, shape
@@ -51,6 +54,13 @@ class Stored:
     @property
     def tokenizer_path(self) -> Path:
         return self.path
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of every byte of the weights' files."""
+        files = sorted([*self.path.glob("*.safetensors"), *self.path.glob("*.distcp")])
+        with ThreadPoolExecutor() as pool:
+            return hashlib.sha256("".join(pool.map(sha256, files)).encode()).hexdigest()[:32]
 
     def rule(self, name: str) -> Rule | None:
         """Where our tensor `name` is. Nothing means that the format lacks it, and it is zero."""
@@ -81,9 +91,15 @@ class Stored:
             )
 
     @torch.no_grad()
-    def load_into(self, model: nn.Module, locate: Locate = whole) -> None:
+    def load_into(
+        self,
+        model: nn.Module,
+        locate: Locate = whole,
+        only: Callable[[str], bool] = lambda name: True,
+    ) -> None:
         """Fill the model. Each rank reads only the parts that it holds."""
         wanted = dict([*model.named_parameters(), *model.named_buffers()])
+        wanted = {name: tensor for name, tensor in wanted.items() if only(name)}
         self.check(wanted)
         for name, tensor in wanted.items():
             local, region = locate(tensor)
@@ -96,6 +112,7 @@ class Checkpoint(Stored):
         self.state = store.read_state(path)
         super().__init__(path, self.state["family"], make_shape(self.state["shape"], f"{path}: "))
         self.tensors = DcpTensors(path)
+        self.seq_len = self.state["data"]["training.seq_len"]
 
     @property
     def tokenizer_path(self) -> Path:
@@ -160,52 +177,3 @@ def hf_rule(family: Family, shape: Shape, name: str) -> Rule | None:
     if rule is None:
         raise UserError(f"the family {family.name} has no Hugging Face name for {name}.")
     return rule
-
-
-def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) -> Path:
-    """Return the folder that holds the weights, fetching it or checking its checksums."""
-    path = Path(model).expanduser()
-    if not path.exists() and hub.is_hub_name(model):
-        return hub.download_model(model, ["*.json", "model*.safetensors", "tokenizer.model"])
-    if not path.is_dir():
-        raise UserError(
-            f"{model} is not a folder. Give a run folder, a checkpoint, a Hugging Face folder or a "
-            "Hub name."
-        )
-    if store.is_ours(path):
-        if problems := check(path):
-            raise UserError(
-                f"{path} is damaged: {'; '.join(problems[:3])}. Use an earlier checkpoint."
-            )
-        return path
-    for folder in (path, path / _checkpoint_folder(path)):
-        if steps := store.saved_steps(folder):
-            if not any(store.is_ours(folder / f"step-{step}") for step in steps):
-                return folder / f"step-{steps[-1]}"
-            return store.newest_whole(folder, steps, check)
-    if (path / "config.json").exists() or (path / METADATA).exists():
-        return path
-    raise UserError(
-        f"{model} holds no checkpoint and no config.json. Training saves one with --checkpoint.enable."
-    )
-
-
-def open_model(path: Path, expected: tuple[Family, Shape] | None = None) -> Stored:
-    """Open a folder that `find_model` returned."""
-    if store.is_ours(path):
-        return Checkpoint(path)
-    if (path / "config.json").exists():
-        return HuggingFace(path)
-    if expected is None:
-        raise UserError(
-            f"{path} is a torchtitan checkpoint, which does not record its model. Train from it with "
-            "its TOML file and --checkpoint.initial_load_path."
-        )
-    return Torchtitan(path, *expected)
-
-
-def _checkpoint_folder(run: Path) -> str:
-    try:
-        return str(tomllib.loads(read_text(run / "config.toml"))["checkpoint"]["folder"])
-    except (UserError, KeyError, tomllib.TOMLDecodeError):
-        return "checkpoint"

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from titanlite.config import keys
 from titanlite.config.schema import Config
 
+CONVERTERS = [
+    f"quantize.{part}.{kind}" for part in ("linear", "grouped_mm") for kind in ("float8", "mx")
+]
+
 
 def conflicts(config: Config) -> Iterator[str]:
     flat = keys.flatten(config.model_dump())
@@ -37,6 +41,10 @@ def conflicts(config: Config) -> Iterator[str]:
             'training.dtype = "bfloat16" cannot compute in training.mixed_precision_param = '
             '"float32". Remove one of them.'
         )
+    converters = set(config.model.converters)
+    for part in ("linear", "grouped_mm"):
+        if all({kind, f"quantize.{part}.{kind}"} & converters for kind in ("float8", "mx")):
+            yield f"model.converters has both float8 and mx for quantize.{part}. Remove one."
     parallelism = config.parallelism
     exact = parallelism.expert_dispatch == "exact" and parallelism.expert_parallel_degree > 1
     if exact and config.compile.enable and "model" in config.compile.components:
@@ -117,6 +125,16 @@ def idle_keys(
             ["parallelism.expert_capacity_factor"],
         ),
         "compile.enable is off": (not config.compile.enable, ["compile."]),
+        "lora.rank is 0": (not config.lora.rank, ["lora."]),
+        "model.converters does not name it": (
+            True,
+            [
+                f"{kind}."
+                for kind in CONVERTERS
+                if not {kind, kind.split(".")[2]} & set(config.model.converters)
+            ]
+            + ["quantize.emulate"] * (not config.model.converters),
+        ),
         "validation is off": (not config.validation.enable, ["validation."]),
         "TensorBoard is off": (not config.metrics.enable_tensorboard, ["metrics.save_"]),
         "the profiler is off": (

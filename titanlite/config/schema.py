@@ -18,6 +18,14 @@ from pydantic import (
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 PositiveOrAuto = Annotated[int, Field(ge=-1)]
+Converter = Literal[
+    "quantize.linear.float8",
+    "quantize.linear.mx",
+    "quantize.grouped_mm.float8",
+    "quantize.grouped_mm.mx",
+    "float8",
+    "mx",
+]
 Precision = Literal["bfloat16", "float32"]
 
 
@@ -52,6 +60,9 @@ class Model(Section):
     hf_assets_path: str = "./tests/assets/tokenizer"
     """The tokenizer: a folder, a tokenizer.json, a tiktoken model file or encoding name, a Hub
     model's name, or "bytes"."""
+    converters: list[Converter] = []
+    """What to compute in 8 bits: quantize.linear.float8, quantize.linear.mx,
+    quantize.grouped_mm.float8 or quantize.grouped_mm.mx."""
     print_after_conversion: bool = False
     """Print the model's modules at start-up."""
 
@@ -170,6 +181,60 @@ class ActivationCheckpoint(Section):
     selective_ac_option: str = "2"
     """A number n recomputes every n-th block. "op" recomputes all but the costly operators.
     "experts" recomputes only the routed experts, or a dense block's feed-forward."""
+
+
+class Float8Linear(Section):
+    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = "tensorwise"
+    """One scale for a tensor, or for each row. The last keeps the weight's gradient unquantised."""
+    filter_fqns: list[str] = []
+    """Leave the modules whose names contain one of these."""
+
+
+class MxLinear(Section):
+    recipe_name: Literal["mxfp8_cublas", "mxfp8_cublas_rceil", "mxfp8"] = "mxfp8_cublas"
+    """torchtitan's names for MXFP8. Here all of them round the scales up."""
+    filter_fqns: list[str] = ["output"]
+    """Leave the modules whose names contain one of these."""
+
+
+class Float8Experts(Section):
+    recipe_name: Literal["tensorwise", "rowwise"] = "rowwise"
+    """One scale for a tensor (in the weights, for each expert), or for each row."""
+    fqns: list[str] = []
+    """Convert only the experts whose names contain one of these. Empty is all."""
+
+
+class MxExperts(Section):
+    recipe_name: Literal["mxfp8"] = "mxfp8"
+    """The only recipe."""
+    fqns: list[str] = []
+    """Convert only the experts whose names contain one of these. Empty is all."""
+
+
+class QuantizeLinear(Section):
+    float8: Float8Linear = Float8Linear()
+    mx: MxLinear = MxLinear()
+
+
+class QuantizeExperts(Section):
+    float8: Float8Experts = Float8Experts()
+    mx: MxExperts = MxExperts()
+
+
+class Quantize(Section):
+    emulate: bool = False
+    """Multiply the quantised values in high precision, on any card. A CPU always does."""
+    linear: QuantizeLinear = QuantizeLinear()
+    grouped_mm: QuantizeExperts = QuantizeExperts()
+
+
+class Lora(Section):
+    rank: NonNegativeInt = 0
+    """Freeze the model at checkpoint.initial_load_path and train adapters of this rank. 0 is off."""
+    alpha: PositiveFloat | None = None
+    """An adapter is scaled by alpha / rank. Unset is the rank."""
+    targets: list[str] = []
+    """Parts of module names, such as wq, attention, feed_forward or experts. Empty is all of those."""
 
 
 class Kernels(Section):
@@ -301,6 +366,8 @@ class Config(Section):
     training: Training = Training()
     parallelism: Parallelism = Parallelism()
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    quantize: Quantize = Quantize()
+    lora: Lora = Lora()
     kernels: Kernels = Kernels()
     compile: Compile = Compile()
     checkpoint: Checkpoint = Checkpoint()

@@ -25,7 +25,6 @@ _FLOAT8 = (
     "force_recompute_fp8_weight_in_bwd",
     "recipe_name",
     "filter_fqns",
-    "emulate",
 )
 _MX = ("recipe_name", "filter_fqns", "mxfp8_dim1_cast_kernel_choice")
 
@@ -47,6 +46,8 @@ RENAMED = {
     "float8.moe_fqns": "quantize.grouped_mm.float8.fqns",
     "float8.moe_fqns_prototype": "quantize.grouped_mm.float8.fqns",
     "mx.moe_fqns_prototype": "quantize.grouped_mm.mx.fqns",
+    "float8.emulate": "quantize.emulate",
+    "quantize.linear.float8.emulate": "quantize.emulate",
     "job.print_args": "job.print_config",
     "validation.enabled": "validation.enable",
     "memory_estimation.enabled": "memory_estimation.enable",
@@ -113,14 +114,6 @@ HINTS: dict[str, Any] = {
     "parallelism.pipeline_parallel_schedule": "1F1B",
     "parallelism.pipeline_parallel_microbatch_size": 1,
     "parallelism.pipeline_parallel_layers_per_stage": None,
-    "quantize.linear.float8.recipe_name": None,
-    "quantize.linear.float8.filter_fqns": [],
-    "quantize.linear.float8.emulate": False,
-    "quantize.linear.mx.recipe_name": "mxfp8_cublas",
-    "quantize.linear.mx.filter_fqns": ["output"],
-    "quantize.grouped_mm.float8.fqns": [],
-    "quantize.grouped_mm.mx.recipe_name": "mxfp8",
-    "quantize.grouped_mm.mx.fqns": [],
 }
 
 # Features we lack: the one value that is accepted.
@@ -129,7 +122,6 @@ LACKING: dict[str, Any] = {
     "experimental.custom_args_module": "",
     "experimental.custom_import": "",
     "model.norm_type": "rmsnorm",
-    "model.converters": [],
     "optimizer.early_step_in_backward": False,
     "training.mixed_precision_reduce": "float32",
     "parallelism.tensor_parallel_degree": 1,

@@ -61,10 +61,13 @@ def initialize(
     seed: int,
     device: torch.device,
     locate: Callable[[Tensor], tuple[Tensor, Region]] = whole,
+    only: Callable[[str], bool] = lambda name: True,
 ) -> None:
     """Fill the model's fresh storage. `locate` gives a tensor's local part and its place."""
     forgotten = []
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not only(name):
+            continue
         owner, _, attribute = name.rpartition(".")
         init = getattr(model.get_submodule(owner), "inits", {}).get(attribute)
         local, region = locate(tensor)

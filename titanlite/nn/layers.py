@@ -8,15 +8,18 @@ from torch import Tensor, nn
 
 from titanlite.nn.init import ONES, ZEROS, Init
 from titanlite.ops.norm import rms_norm
+from titanlite.ops.quantize import HIGH
+from titanlite.ops.quantized_linear import quantized_linear
 
 
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
-def own(weight: Any) -> Any:
+def own(module: nn.Module, name: str) -> Any:
     """The part of a weight that this rank computes with. That is all of it, unless it was split."""
-    return weight.to_local() if hasattr(type(weight), "to_local") else weight
+    shards = getattr(module, "shards", {})
+    return shards[name] if name in shards else getattr(module, name)
 
 
 class Linear(nn.Module):
@@ -25,12 +28,25 @@ class Linear(nn.Module):
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs) if bias else None
         self.inits = {"weight": Init(std), "bias": ZEROS}
+        self.precision = HIGH
+        self.lora_scale = 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return self.product(x, own(self, "bias"))
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.precision.recipe:
+            out = quantized_linear(x, own(self, "weight"), self.precision)
+            out = out if bias is None else out + bias
+        else:
+            out = F.linear(x, own(self, "weight"), bias)
+        if self.lora_scale:
+            narrow = F.linear(x, own(self, "weight_lora_a")) * self.lora_scale
+            out = out + F.linear(narrow, own(self, "weight_lora_b"))
+        return out
 
     def extra_repr(self) -> str:
-        return f"{self.weight.shape[1]} -> {self.weight.shape[0]}"
+        return f"{self.weight.shape[1]} -> {self.weight.shape[0]} {self.precision.recipe}".strip()
 
 
 class Embedding(nn.Module):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from titanlite.nn.context import Context, RouterStats
@@ -13,7 +14,9 @@ from titanlite.nn.router import Balancing, Router
 from titanlite.nn.shape import Shape
 from titanlite.nn.unit import Unit
 from titanlite.ops.experts import routed_experts
+from titanlite.ops.experts_adapted import Adapters
 from titanlite.ops.kernels import Kernels
+from titanlite.ops.quantize import HIGH
 
 
 class Arrived(NamedTuple):
@@ -53,6 +56,8 @@ class Experts(Unit):
         super().__init__()
         count, dim, hidden = shape.num_experts, shape.dim, shape.moe_inter_dim
         self.limit = shape.swiglu_limit
+        self.precision = HIGH
+        self.lora_scale = 0.0
         self.w13 = parameter(count, 2 * hidden, dim)
         self.w2 = parameter(count, dim, hidden)
         self.b13 = parameter(count, 2 * hidden) if shape.moe_bias else None
@@ -70,10 +75,17 @@ class Experts(Unit):
     def compute(
         self, x: Tensor, ids: Tensor, scores: Tensor, capacity: int | None, kernels: Kernels
     ) -> Tensor:
-        w13, w2, b13, b2 = (own(weight) for weight in (self.w13, self.w2, self.b13, self.b2))
+        w13, w2, b13, b2 = (own(self, name) for name in ("w13", "w2", "b13", "b2"))
         return routed_experts(
-            x, ids, scores, w13, w2, b13, b2, kernels=kernels, limit=self.limit, capacity=capacity
-        )
+            x, ids, scores, w13, w2, b13, b2,
+            kernels=kernels, limit=self.limit, capacity=capacity, precision=self.precision,
+            adapters=Adapters(*self._adapter("w13"), *self._adapter("w2")) if self.lora_scale else None,
+        )  # fmt: skip
+
+    def _adapter(self, weight: str) -> tuple[Tensor, Tensor]:
+        a, b = own(self, f"{weight}_lora_a"), own(self, f"{weight}_lora_b")
+        pad = -a.shape[1] % 8  # Grouped matmuls want strides of 16 bytes.
+        return F.pad(a * self.lora_scale, (0, 0, 0, pad)), F.pad(b, (0, pad))
 
 
 class MoE(nn.Module):

@@ -4,6 +4,7 @@ The inputs come from a generator of their own, so a check leaves the run's rando
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from titanlite.ops.experts import reference_experts, routed_experts
 from titanlite.ops.flash import Mask
 from titanlite.ops.kernels import Kernels
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
+from titanlite.ops.quantize import HIGH, Precision
+from titanlite.ops.quantized_linear import quantized_linear
 
 TOKENS = 300
 EXPERTS = 5
@@ -35,6 +38,14 @@ class Sizes:
     v_width: int = 64
 
 
+def _caught(check: Callable[[], str | None]) -> str | None:
+    try:
+        with torch.enable_grad():
+            return check()
+    except Exception as error:  # A kernel that does not build or launch is wrong too.
+        return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:200]}"
+
+
 class Checker:
     """Its methods return what is wrong with an op, or nothing."""
 
@@ -43,13 +54,47 @@ class Checker:
         self.random = torch.Generator(device).manual_seed(0)
 
     def problem(self, op: str, kernels: Kernels) -> str | None:
-        try:
-            with torch.enable_grad():
-                return {"experts": self._experts, "attention": self._attention, "loss": self._loss}[
-                    op
-                ](kernels)
-        except Exception as error:  # A kernel that does not build or launch is wrong too.
-            return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:200]}"
+        checks = {"experts": self._experts, "attention": self._attention, "loss": self._loss}
+        return _caught(lambda: checks[op](kernels))
+
+    def quantized_problem(self, recipe: str, grouped: bool) -> str | None:
+        """The card's scaled matmuls beside their emulation. Without a GPU, that beside high precision."""
+        ids = self._uniform(TOKENS, EXPERTS - 1).argsort(-1)[:, :2] + 1
+        inputs = {
+            "x": self._normal(TOKENS, 256),
+            "w13": self._normal(EXPERTS, 256, 256, std=1 / 16),
+        }
+        if grouped:
+            inputs |= {
+                "scores": self._uniform(TOKENS, 2),
+                "w2": self._normal(EXPERTS, 256, 128, std=1 / 8),
+            }
+
+        def run(
+            precision: Precision, x: Tensor, w13: Tensor, scores: Any = None, w2: Any = None
+        ) -> Tensor:
+            x, w13 = x.to(self.dtype), w13.to(self.dtype)
+            if not grouped:
+                return quantized_linear(x, w13[0], precision) if precision.recipe else x @ w13[0].T
+            kernels = Kernels(workspace=2**18, attention="")
+            return routed_experts(
+                x,
+                ids,
+                scores,
+                w13,
+                w2.to(self.dtype),
+                None,
+                None,
+                kernels=kernels,
+                precision=precision,
+            )
+
+        native = self.device.type == "cuda"
+        fast = functools.partial(run, Precision(recipe, emulate=not native))
+        plain = functools.partial(run, Precision(recipe, emulate=True) if native else HIGH)
+        return _caught(
+            lambda: self._compare(fast, plain, inputs, tolerance=0.05 if native else 0.15)
+        )
 
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self.random, device=self.device) * std).to(self.dtype)
@@ -132,18 +177,22 @@ class Checker:
         )
 
     def _compare(
-        self, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: dict[str, Tensor]
+        self,
+        fast: Callable[..., Tensor],
+        plain: Callable[..., Tensor],
+        inputs: dict[str, Tensor],
+        tolerance: float = 0,
     ) -> str | None:
         ours = [t.detach().requires_grad_() for t in inputs.values()]
         theirs = [t.detach().float().requires_grad_() for t in inputs.values()]
         out, expected = fast(*ours), plain(*theirs)
         grad = self._normal(*out.shape).to(out.dtype)
         found: Sequence[Tensor] = (out, *torch.autograd.grad(out, ours, grad))
-        wanted = (expected, *torch.autograd.grad(expected, theirs, grad.float()))
+        wanted = (expected, *torch.autograd.grad(expected, theirs, grad.to(expected.dtype)))
         names = ["the output", *(f"the gradient of {name}" for name in inputs)]
-        tolerance = 1e-4 if self.dtype == torch.float32 else 3e-2
+        tolerance = tolerance or (1e-4 if self.dtype == torch.float32 else 3e-2)
         for name, actual, reference in zip(names, found, wanted, strict=True):
-            error = ((actual - reference).norm() / reference.norm()).item()
+            error = ((actual.float() - reference).norm() / reference.float().norm()).item()
             if math.isnan(error) or error > tolerance:
                 return f"{name} is off by {error:.2g} of its norm"
         return None

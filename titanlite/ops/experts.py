@@ -5,6 +5,7 @@ matmul. A [tokens x top-k, dim] tensor exists only in blocks of `workspace` byte
 what a matmul does not contract, rows or columns of dim, so nothing is accumulated across them.
 """
 
+import itertools
 from typing import Any, Protocol
 
 import torch
@@ -12,10 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from titanlite.ops import grouped
+from titanlite.ops.experts_adapted import AdaptedMatmuls, Adapters
+from titanlite.ops.experts_quantized import QuantizedMatmuls, alignment
 from titanlite.ops.experts_torch import TorchMatmuls
 from titanlite.ops.grouped import Sorted, Work
 from titanlite.ops.kernels import Kernels
-from titanlite.ops.swiglu import reference_swiglu
+from titanlite.ops.quantize import HIGH, Precision
+from titanlite.ops.swiglu import reference_swiglu, weighted_activation
 
 
 class Matmuls(Protocol):
@@ -52,6 +56,8 @@ def routed_experts(
     kernels: Kernels,
     limit: float = 0.0,
     capacity: int | None = None,
+    precision: Precision = HIGH,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """Return each token's experts' outputs, weighted by `scores` and summed.
 
@@ -60,8 +66,17 @@ def routed_experts(
     """
     if kernels.experts == "reference":
         return reference_experts(x, ids, scores, w13, w2, b13, b2, limit)
-    options = limit, capacity, kernels.workspace, kernels.experts_compiler, kernels.experts
-    return experts_forward(x, ids, scores, w13, w2, b13, b2, *options)[0]
+    if precision.recipe and capacity is None:
+        capacity = ids.numel()
+    options = (
+        limit,
+        capacity,
+        kernels.workspace,
+        kernels.experts_compiler,
+        kernels.experts,
+        *precision,
+    )
+    return experts_forward(x, ids, scores, w13, w2, b13, b2, *options, *(adapters or ()))[0]
 
 
 def reference_experts(
@@ -85,12 +100,20 @@ def reference_experts(
     return total.to(x.dtype)
 
 
-def _matmuls(work: Work, compiler: str, kernel: str) -> Matmuls:
+def _matmuls(
+    work: Work, compiler: str, kernel: str, precision: Precision, *adapters: Any
+) -> Matmuls:
     if kernel == "triton":
         from titanlite.ops.triton.experts import TritonMatmuls
 
+        assert not precision.recipe and adapters[0] is None
         return TritonMatmuls(work)
-    return TorchMatmuls(work, compiler)
+    base = (
+        QuantizedMatmuls(work, compiler, precision)
+        if precision.recipe
+        else TorchMatmuls(work, compiler)
+    )
+    return base if adapters[0] is None else AdaptedMatmuls(base, Adapters(*adapters))
 
 
 def _gates(ids: Tensor, scores: Tensor, like: Tensor) -> Tensor:
@@ -112,12 +135,18 @@ def experts_forward(
     workspace: int,
     compiler: str = "",
     kernel: str = "grouped_mm",
+    recipe: str = "",
+    emulate: bool = False,
+    lora_a13: Tensor | None = None,
+    lora_b13: Tensor | None = None,
+    lora_a2: Tensor | None = None,
+    lora_b2: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then what backward needs: the pre-activation and the sort."""
-    order = grouped.sort_pairs(ids, len(w13), capacity)
-    matmuls = _matmuls(
-        Work(order, scores, x, limit, capacity is not None, workspace), compiler, kernel
-    )
+    order = grouped.sort_pairs(ids, len(w13), capacity, alignment(recipe))
+    work = Work(order, scores, x, limit, capacity is not None, workspace, alignment(recipe))
+    adapters = lora_a13, lora_b13, lora_a2, lora_b2
+    matmuls = _matmuls(work, compiler, kernel, Precision(recipe, emulate), *adapters)
     pre, weighted = matmuls.up(x, w13, b13)
     out = matmuls.down(weighted, w2.mT)
     if b2 is not None:
@@ -144,14 +173,27 @@ def experts_backward(
     needs: list[bool],
     compiler: str = "",
     kernel: str = "grouped_mm",
+    recipe: str = "",
+    emulate: bool = False,
+    lora_a13: Tensor | None = None,
+    lora_b13: Tensor | None = None,
+    lora_a2: Tensor | None = None,
+    lora_b2: Tensor | None = None,
 ) -> list[Tensor]:
-    """Return those gradients of (x, scores, w13, w2, b13, b2) that `needs` asks for."""
+    """Return those gradients of (x, scores, w13, w2, b13, b2) that `needs` asks for, then the adapters'."""
     need_x, need_scores, need_w13, need_w2, need_b13, need_b2 = needs
-    matmuls = _matmuls(
-        Work(Sorted(pairs, slots, ends), scores, grad, limit, padded, workspace), compiler, kernel
+    work = Work(
+        Sorted(pairs, slots, ends), scores, grad, limit, padded, workspace, alignment(recipe)
     )
-    grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre)
-    found = {}
+    adapters = lora_a13, lora_b13, lora_a2, lora_b2
+    matmuls = _matmuls(work, compiler, kernel, Precision(recipe, emulate), *adapters)
+    if need_x or need_scores or need_w13 or need_b13 or lora_a13 is not None:
+        grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre)
+    else:
+        weighted = weighted_activation(pre, work.scores[:, None], limit)
+    found, of_adapters = {}, []
+    if isinstance(matmuls, AdaptedMatmuls) and x is not None:
+        of_adapters = list(matmuls.adapter_gradients(x, grad, grad_pre, weighted))
     if need_scores:
         found["scores"] = grad_row_scores.index_select(0, slots.flatten()).view_as(scores)
         if b2 is not None:
@@ -169,12 +211,15 @@ def experts_backward(
         found["w13"] = matmuls.weight_gradient(x, grad_pre, token_side_first=False)
     if need_b13:
         found["b13"] = matmuls.bias_gradient(grad_pre)
-    return [found[name] for name in ("x", "scores", "w13", "w2", "b13", "b2") if name in found]
+    return [
+        found[name] for name in ("x", "scores", "w13", "w2", "b13", "b2") if name in found
+    ] + of_adapters
 
 
 @experts_forward.register_fake
 def _(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    rows = grouped.row_count(ids, capacity=rest[4])
+    capacity, recipe = rest[4], "".join(rest[8:9])  # Trailing defaults are not passed.
+    rows = grouped.row_count(ids, len(w13), capacity, alignment(recipe))
     maps = [ids.new_empty(shape, dtype=torch.int32) for shape in (rows, ids.shape, len(w13))]
     return x.new_empty(x.shape), x.new_empty(rows, w13.shape[1]), *maps
 
@@ -183,27 +228,28 @@ def _(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, *rest: Any) -> tuple[
 def _(
     grad: Tensor, x: Any, ids: Tensor, scores: Tensor, w13: Tensor, w2: Tensor, *rest: Any
 ) -> Any:
-    likes = (grad, scores, w13, w2, w13[..., 0], w2[..., 0])
-    return [like.new_empty(like.shape) for like, need in zip(likes, rest[8], strict=True) if need]
+    needs, adapters = rest[8], rest[13:]
+    likes = itertools.compress((grad, scores, w13, w2, w13[..., 0], w2[..., 0]), needs)
+    return [like.new_empty(like.shape) for like in (*likes, *adapters)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, ids, scores, w13, w2, b13, b2, limit, capacity, workspace, *ctx.choices = inputs
+    x, ids, scores, w13, w2, b13, b2, limit, capacity, workspace = inputs[:10]
+    ctx.choices, adapters = inputs[10:14], [t for t in inputs[14:] if t is not None]
     ctx.needs = [t is not None and t.requires_grad for t in (x, scores, w13, w2, b13, b2)]
     ctx.options = limit, capacity is not None, workspace
-    ctx.save_for_backward(x if w13.requires_grad else None, ids, scores, w13, w2, b2, *output[1:])
+    x = x if w13.requires_grad or adapters else None
+    ctx.save_for_backward(x, ids, scores, w13, w2, b2, *output[1:], *adapters)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    found = iter(
-        experts_backward(
-            grad.contiguous(), *ctx.saved_tensors, *ctx.options, ctx.needs, *ctx.choices
-        )
-    )
+    saved = ctx.saved_tensors
+    arguments = *saved[:10], *ctx.options, ctx.needs, *ctx.choices, *saved[10:]
+    found = iter(experts_backward(grad.contiguous(), *arguments))
     x, *others = (next(found) if need else None for need in ctx.needs)
-    return x, None, *others, *[None] * (3 + len(ctx.choices))
+    return x, None, *others, *[None] * 7, *(list(found) or [None] * 4)
 
 
 experts_forward.register_autograd(_backward, setup_context=_save)

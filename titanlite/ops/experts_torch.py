@@ -10,19 +10,50 @@ from titanlite.ops import grouped, swiglu
 from titanlite.ops.compiler import fused
 from titanlite.ops.grouped import Work, join
 
+Multiply = Callable[[slice, slice], Tensor]
+"""Gives some rows and columns of a grouped product."""
+EVERY = slice(None)
+
 
 class TorchMatmuls:
-    def __init__(self, work: Work, compiler: str) -> None:
+    """`up` and `back` also take an `extra` term for their product, which is how adapters enter."""
+
+    def __init__(self, work: Work, compiler: str = "") -> None:
         self.work, self.compiler = work, compiler
 
-    def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
-        work = self.work
+    def multiplier(self, source: Tensor, weight: Tensor, by_token: bool) -> Multiply:
+        """For the sorted rows, or their tokens' rows of `source`, times weight [experts, in, out]."""
+
+        def multiply(rows: slice, columns: slice) -> Tensor:
+            left = source.index_select(0, self.work.tokens[rows]) if by_token else source[rows]
+            return F.grouped_mm(left, weight[..., columns], offs=self.work.order.ends_within(rows))
+
+        return multiply
+
+    def outer_products(
+        self, by_token: Tensor, by_row: Tensor, token_side_first: bool
+    ) -> Callable[[slice], Tensor]:
+        def multiply(columns: slice) -> Tensor:
+            gathered = by_token[:, columns].index_select(0, self.work.tokens)
+            left, right = (gathered, by_row) if token_side_first else (by_row, gathered)
+            # The transposed view keeps the ragged dimension off stride 1, which CUDA requires.
+            return F.grouped_mm(left.T, right, offs=self.work.order.ends)
+
+        return multiply
+
+    def up(
+        self, x: Tensor, w13: Tensor, b13: Tensor | None, extra: Multiply | None = None
+    ) -> tuple[Tensor, Tensor]:
+        work, multiply = self.work, self.multiplier(x, w13.mT, by_token=True)
 
         def project(rows: slice) -> Tensor:
-            ends = work.order.ends_within(rows)
-            pre = F.grouped_mm(x.index_select(0, work.tokens[rows]), w13.mT, offs=ends)
+            pre = multiply(rows, EVERY)
+            if extra is not None:
+                pre += extra(rows, EVERY)
             if b13 is not None:
-                pre += grouped.expand_bias(b13, grouped.counts_of(ends), len(pre))
+                pre += grouped.expand_bias(
+                    b13, grouped.counts_of(work.order.ends_within(rows)), len(pre)
+                )
             return pre
 
         pre = join(work.row_blocks, 0, project)
@@ -34,24 +65,28 @@ class TorchMatmuls:
         return pre, activate(pre, work.scores[:, None], work.limit)
 
     def down(self, rows: Tensor, weight: Tensor) -> Tensor:
-        order = self.work.order
+        work, multiply = self.work, self.multiplier(rows, weight, by_token=False)
+        return join(
+            work.column_blocks,
+            1,
+            lambda columns: grouped.sum_by_token(
+                multiply(slice(0, len(rows)), columns), work.order.slots, work.padded
+            ),
+        )
 
-        def project(columns: slice) -> Tensor:
-            products = F.grouped_mm(rows, weight[..., columns], offs=order.ends)
-            return grouped.sum_by_token(products, order.slots, self.work.padded)
-
-        return join(self.work.column_blocks, 1, project)
-
-    def back(self, grad: Tensor, w2: Tensor, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        work = self.work
+    def back(
+        self, grad: Tensor, w2: Tensor, pre: Tensor, extra: Multiply | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        work, multiply = self.work, self.multiplier(grad, w2, by_token=True)
         backward: Callable[..., Tensor] = swiglu.weighted_activation_backward
         if self.compiler:
             backward = fused(swiglu.fusable_activation_backward, self.compiler)
         grad_pre, weighted = torch.empty_like(pre), pre.new_empty(len(pre), w2.shape[2])
 
         def project(rows: slice) -> Tensor:
-            ends = work.order.ends_within(rows)
-            back = F.grouped_mm(grad.index_select(0, work.tokens[rows]), w2, offs=ends)
+            back = multiply(rows, EVERY)
+            if extra is not None:
+                back += extra(rows, EVERY)
             return backward(
                 back, pre[rows], work.scores[rows, None], work.limit, grad_pre[rows], weighted[rows]
             )
@@ -59,21 +94,18 @@ class TorchMatmuls:
         return grad_pre, join(work.row_blocks, 0, project), weighted
 
     def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:
-        work = self.work
-
-        def block(columns: slice, out: Tensor | None) -> Tensor:
-            gathered = by_token[:, columns].index_select(0, work.tokens)
-            left, right = (gathered, by_row) if token_side_first else (by_row, gathered)
-            return grouped.weight_gradient(left, right, work.order.ends, out)
-
-        if len(work.column_blocks) == 1:
-            return block(work.column_blocks[0], None)
+        blocks, ends = self.work.column_blocks, self.work.order.ends
+        multiply = self.outer_products(by_token, by_row, token_side_first)
+        if len(blocks) == 1:
+            return grouped.zero_idle(multiply(blocks[0]), ends)
         sizes = [by_token.shape[1], by_row.shape[1]]
-        whole = by_row.new_empty(
-            len(work.order.ends), *(sizes if token_side_first else sizes[::-1])
-        )
-        for columns in work.column_blocks:
-            block(columns, whole[:, columns] if token_side_first else whole[..., columns])
+        whole = by_row.new_empty(len(ends), *(sizes if token_side_first else sizes[::-1]))
+        for columns in blocks:
+            grouped.zero_idle(
+                multiply(columns),
+                ends,
+                whole[:, columns] if token_side_first else whole[..., columns],
+            )
         return whole
 
     def bias_gradient(self, grad_pre: Tensor) -> Tensor:

@@ -31,15 +31,18 @@ class Sorted(NamedTuple):
         return (self.ends - rows.start).clamp_(0, rows.stop - rows.start)
 
 
-def row_count(ids: Tensor, capacity: int | None) -> int:
-    return ids.numel() if capacity is None else min(capacity, ids.numel()) + 1
+def row_count(ids: Tensor, experts: int, capacity: int | None, align: int = 1) -> int:
+    if capacity is None:
+        return ids.numel()
+    return (min(capacity, ids.numel()) + experts * (align - 1)) // align * align + align
 
 
-def sort_pairs(ids: Tensor, experts: int, capacity: int | None) -> Sorted:
+def sort_pairs(ids: Tensor, experts: int, capacity: int | None, align: int = 1) -> Sorted:
     """Sort the pairs of `ids` [tokens, top_k] by expert.
 
     With a `capacity`, an id may also be `experts`, which marks an absent pair. There is then room
-    for that many pairs, and one more row that is always padding.
+    for that many pairs, and one more row that is always padding. `align` also needs one: it pads
+    each expert's rows to a multiple.
     """
     flat = ids.flatten() if capacity is None else F.pad(ids.flatten(), (0, 1), value=experts)
     sorted_ids, pairs = flat.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
@@ -47,11 +50,26 @@ def sort_pairs(ids: Tensor, experts: int, capacity: int | None) -> Sorted:
     every = torch.arange(experts, device=ids.device, dtype=sorted_ids.dtype)
     ends = torch.searchsorted(sorted_ids, every, right=True, out_int32=True)
     if capacity is not None:
-        last = row_count(ids, capacity) - 1
+        last = row_count(ids, experts, capacity) - 1
         ends = ends.clamp(max=last)
         slots = slots.masked_fill(slots >= ends[-1], last)
         pairs = pairs[: last + 1].clamp(max=max(ids.numel() - 1, 0))
-    return Sorted(pairs.int(), slots.int(), ends)
+    order = Sorted(pairs.int(), slots.int(), ends)
+    return order if align == 1 else _aligned(order, row_count(ids, experts, capacity, align), align)
+
+
+def _aligned(order: Sorted, rows: int, align: int) -> Sorted:
+    counts = counts_of(order.ends)
+    ends = ((counts + align - 1) // align * align).cumsum(0, dtype=torch.int32)
+    shifts = F.pad(ends - order.ends, (1, 0))  # How far each expert's rows move.
+    slots = order.slots + shifts[torch.searchsorted(order.ends, order.slots, right=True)]
+    row = torch.arange(rows, device=ends.device, dtype=torch.int32)
+    source = (row - shifts[torch.searchsorted(ends, row, right=True)]).clamp(
+        max=len(order.pairs) - 1
+    )
+    return Sorted(
+        order.pairs[source], slots.masked_fill(order.slots >= order.ends[-1], rows - 1), ends
+    )
 
 
 class Work:
@@ -65,13 +83,18 @@ class Work:
         limit: float,
         padded: bool,
         workspace: int,
+        align: int = 1,
     ) -> None:
         self.order, self.limit, self.padded = order, limit, padded
         self.tokens = order.pairs // scores.shape[1]
         self.scores = scores.flatten().index_select(0, order.pairs)
         rows, dim, size = len(order.pairs), like.shape[1], like.itemsize
-        self.row_blocks = blocks(rows, dim * size, workspace)
-        self.column_blocks = blocks(dim, rows * size, workspace, COLUMN_MULTIPLE)
+        self.row_blocks = blocks(rows, dim * size, workspace, align)
+        self.column_blocks = blocks(dim, rows * size, workspace, max(align, COLUMN_MULTIPLE))
+        if align > 1:  # Padding among an expert's rows is multiplied, so it must weigh nothing.
+            row = torch.arange(rows, device=like.device)
+            self.is_padding = (order.slots.flatten()[order.pairs] != row) | (row >= order.ends[-1])
+            self.scores.masked_fill_(self.is_padding, 0)
 
 
 def join(parts: list[slice], dim: int, compute: Callable[[slice], Tensor]) -> Tensor:
@@ -104,11 +127,8 @@ def sum_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
     return sums.masked_fill((counts_of(ends) == 0)[:, None], 0)
 
 
-def weight_gradient(grad: Tensor, inputs: Tensor, ends: Tensor, out: Tensor | None) -> Tensor:
-    """Return `grad.T @ inputs` over each expert's rows, in `out` if that is given."""
-    # The transposed view keeps the ragged dimension off stride 1, which CUDA requires.
-    product = F.grouped_mm(grad.T, inputs, offs=ends)
-    # Some cards leave the result of an empty group unwritten.
+def zero_idle(product: Tensor, ends: Tensor, out: Tensor | None = None) -> Tensor:
+    """Some cards leave an empty group's weight gradient unwritten. In place, or into `out`."""
     used = (counts_of(ends) > 0)[:, None, None]
     return torch.where(used, product, product.new_zeros(()), out=product if out is None else out)
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from titanlite.config.schema import ActivationCheckpoint
 from titanlite.nn.decoder import Decoder
 from titanlite.ops.flash import SDPA_OPS
+from titanlite.ops.quantized_linear import SCALED_MM
 from titanlite.parallel.exchange import SIZES_OP, TRANSFER_OPS
 
 # Kept in every mode: a recomputed score can differ in its last bit, and so could the choice.
@@ -17,6 +18,7 @@ ROUTING = [torch.ops.titanlite.choose_experts.default, SIZES_OP]
 COSTLY = [
     *SDPA_OPS,
     *TRANSFER_OPS,
+    SCALED_MM,
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.titanlite.attention_forward.default,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from titanlite.models import FAMILIES
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.choices import OPS, candidates, triton_obstacle
 from titanlite.ops.kernels import choose_kernels
+from titanlite.ops.quantize import native_recipes
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.world import Place, World, process_group
 from titanlite.train.device import determinism, device_name, synchronize
@@ -89,6 +91,15 @@ def _checks(world: World, dtype: torch.dtype) -> Iterator[tuple[str, Check | str
                 f"{op}: {name}",
                 obstacle or functools.partial(Checker(Sizes(), device, dtype).problem, op, kernels),
             )
+    for recipe, grouped in itertools.product(("tensorwise", "rowwise", "mxfp8"), (False, True)):
+        name = (
+            f"{recipe} {'experts' if grouped else 'linear'}{', emulated' * (device.type == 'cpu')}"
+        )
+        runs = device.type == "cpu" or recipe in native_recipes(device, grouped)
+        check: Check = functools.partial(
+            Checker(Sizes(), device, dtype).quantized_problem, recipe, grouped
+        )
+        yield name, check if runs else "this card lacks it"
     for family in (name for name, family in FAMILIES.items() if "tiny" in family.flavors):
         yield f"repeats bit for bit: {family}", functools.partial(_repeats, _job(family), world)
         check = functools.partial(_never_waits, _job(family), world)

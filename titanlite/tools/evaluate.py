@@ -8,7 +8,6 @@ import rich.console
 import rich.progress
 import torch
 
-from titanlite.checkpoint.stored import Checkpoint
 from titanlite.data.held_out import HeldOut
 from titanlite.data.readers import TextOptions
 from titanlite.data.sources import Opener
@@ -33,11 +32,6 @@ def evaluate(
 ) -> None:
     """Documents are packed into rows as in training, and every token but the first is predicted."""
     stored = open_stored(model)
-    trained_at = (
-        stored.state["data"]["training.seq_len"]
-        if isinstance(stored, Checkpoint)
-        else DEFAULT_SEQ_LEN
-    )
     tokenizer = load_tokenizer(str(stored.tokenizer_path))
     opener = Opener(tokenizer, stored.shape.vocab_size)
     stream = opener.local(inputs, options)
@@ -45,7 +39,7 @@ def evaluate(
         raise UserError(
             f"{', '.join(inputs)} has under two tokens, so there is nothing to predict."
         )
-    text = HeldOut([stream], min(seq_len or trained_at, len(stream) - 1))
+    text = HeldOut([stream], min(seq_len or stored.seq_len or DEFAULT_SEQ_LEN, len(stream) - 1))
     decoder = load_for_inference(stored, dtype)
     weight = decoder.norm.weight
     kernels = choose_kernels(weight.device, weight.dtype, None)

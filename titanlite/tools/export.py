@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from titanlite.checkpoint.export import export
+from titanlite.checkpoint.adapted import Adapted, write_peft
+from titanlite.checkpoint.export import export, new_folder
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
 from titanlite.tools.model import open_stored
@@ -13,8 +14,15 @@ from titanlite.tools.model import open_stored
 log = logging.getLogger(__name__)
 
 
-def export_command(model: str, out: Path, dtype: str) -> None:
+def export_command(model: str, out: Path, dtype: str, adapter: bool = False) -> None:
     stored = open_stored(model)
+    if adapter:
+        if not isinstance(stored, Adapted):
+            raise UserError(f"{model} has no LoRA adapters. Export it without --adapter.")
+        with new_folder(out) as folder:
+            write_peft(stored, folder, getattr(torch, dtype))
+        print(f"Exported the adapters of {stored.path} to {out}. Their base is {stored.base_name}.")
+        return
     try:
         tokenizer = load_tokenizer(str(stored.tokenizer_path))
     except UserError as error:

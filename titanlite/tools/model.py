@@ -4,7 +4,8 @@ import os
 
 import torch
 
-from titanlite.checkpoint.stored import Stored, find_model, open_model
+from titanlite.checkpoint.find import find_model, open_model
+from titanlite.checkpoint.stored import Stored
 from titanlite.nn.decoder import Decoder
 
 

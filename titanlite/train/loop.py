@@ -52,7 +52,7 @@ def train(config: Config, world: World) -> bool:
             return True
 
         trainee = build_trainee(config, world, initialise=origin.weights is None)
-        saver = stack.enter_context(Saver(config, trainee, feed))
+        saver = stack.enter_context(Saver(config, trainee, feed, origin.lora))
         world.on_each(lambda: origin.load(config, trainee))
         if saver.enabled:
             world.on_first(origin.clear_later_checkpoints)

@@ -8,16 +8,19 @@ from typing import Any
 import torch
 
 from titanlite.checkpoint import store
-from titanlite.checkpoint.stored import Checkpoint, Stored, find_model, open_model
+from titanlite.checkpoint.adapted import Adapted
+from titanlite.checkpoint.find import find_model, open_model
+from titanlite.checkpoint.stored import Checkpoint, Stored
 from titanlite.config import keys
 from titanlite.config.load import read_text
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.models import resolve
+from titanlite.nn import lora
 from titanlite.parallel.shards import locate
 from titanlite.parallel.world import World
 from titanlite.train.feed import Feed, Position
-from titanlite.train.saver import checkpoint_folder, data_identity, moments
+from titanlite.train.saver import changes_under_lora, checkpoint_folder, data_identity, moments
 from titanlite.train.trainee import Trainee
 
 log = logging.getLogger(__name__)
@@ -56,6 +59,33 @@ class Origin:
             )
         if self.weights is not None:
             self._check_model(config, self.weights)
+        self.lora = self._open_base(config, initial) if config.lora.rank else None
+        """What a checkpoint records of the adapters and their base."""
+        before = self.resumed.state.get("lora") if self.resumed else self.lora
+        if self.resumed and (changes := _changes(_without_path(before), _without_path(self.lora))):
+            raise UserError(
+                f"{self.resumed.path} was trained with other adapters or on another base: {changes}.\n"
+                "Restore [lora] and the base model, or start afresh in another job.dump_folder."
+            )
+
+    def _open_base(self, config: Config, name: str | None) -> dict[str, Any]:
+        if name is None or not config.checkpoint.initial_load_model_only:
+            raise UserError(
+                "lora.rank needs weights to adapt. Set checkpoint.initial_load_path, with "
+                "initial_load_model_only."
+            )
+        if self.resumed or self.weights is None:
+            self.weights = open_model(find_model(name, self._damage), resolve(config.model))
+        base = self.weights
+        if isinstance(base, Adapted):
+            raise UserError(f"{name} holds adapters itself. Export it merged, and adapt that.")
+        return {
+            "rank": config.lora.rank,
+            "scale": lora.scale(config.lora),
+            "targets": sorted(config.lora.targets),
+            "base": str(base.path.resolve()) if Path(name).expanduser().exists() else name,
+            "base_fingerprint": self.world.on_first(lambda: base.fingerprint),
+        }
 
     @property
     def position(self) -> Position:
@@ -92,10 +122,12 @@ class Origin:
     def load(self, config: Config, trainee: Trainee) -> None:
         if self.weights is None:
             return
-        self.weights.load_into(trainee.model, locate)
+        self.weights.load_into(trainee.model, locate, lambda name: not lora.is_adapter(name))
         if self.resumed is None:
             log.info("Starting from the weights in %s.", self.weights.path)
             return
+        if self.lora:
+            self.resumed.load_into(trainee.model, locate, changes_under_lora)
         for name, tensor in moments(trainee).items():
             local, region = locate(tensor)
             if local.numel():
@@ -168,6 +200,10 @@ class Origin:
                 "an earlier one with checkpoint.load_step, or start a new run from it with "
                 "checkpoint.initial_load_path."
             )
+
+
+def _without_path(record: dict[str, Any] | None) -> dict[str, Any]:
+    return {f"lora {key}": value for key, value in (record or {}).items() if key != "base"}
 
 
 def _flat_data(identity: dict[str, Any]) -> dict[str, Any]:

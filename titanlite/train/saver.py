@@ -13,11 +13,13 @@ from torch import Tensor
 
 from titanlite.checkpoint import store
 from titanlite.checkpoint.export import export, hf_config
-from titanlite.checkpoint.stored import BALANCING_BIAS, Checkpoint
+from titanlite.checkpoint.find import open_model
+from titanlite.checkpoint.stored import BALANCING_BIAS
 from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.models import resolve
+from titanlite.nn.lora import is_adapter
 from titanlite.parallel.shards import local
 from titanlite.train import records
 from titanlite.train.device import synchronize
@@ -41,6 +43,10 @@ def data_identity(config: Config, feed: Feed) -> dict[str, Any]:
     }
 
 
+def changes_under_lora(name: str) -> bool:
+    return is_adapter(name) or name.endswith(BALANCING_BIAS)
+
+
 def moments(trainee: Trainee) -> dict[str, Tensor]:
     kinds = {"exp_avg": trainee.optimizer.exp_avg, "exp_avg_sq": trainee.optimizer.exp_avg_sq}
     return {
@@ -49,7 +55,11 @@ def moments(trainee: Trainee) -> dict[str, Tensor]:
 
 
 class Saver:
-    def __init__(self, config: Config, trainee: Trainee, feed: Feed) -> None:
+    def __init__(
+        self, config: Config, trainee: Trainee, feed: Feed, lora: dict[str, Any] | None = None
+    ) -> None:
+        """`lora` describes the adapters and their base, which is not saved again."""
+        self.lora = lora
         self.config, self.settings, self.trainee, self.feed = (
             config,
             config.checkpoint,
@@ -132,7 +142,10 @@ class Saver:
             self.trainee.world.on_first(lambda: self._export(target))
 
     def _tensors(self, model_only: bool) -> dict[str, Tensor]:
-        weights = {f"model.{name}": t for name, t in self.trainee.model.state_dict().items()}
+        state = self.trainee.model.state_dict().items()
+        weights = {
+            f"model.{name}": t for name, t in state if not self.lora or changes_under_lora(name)
+        }
         if not model_only:
             return weights | moments(self.trainee)
         dtype = getattr(torch, self.settings.export_dtype)
@@ -149,6 +162,7 @@ class Saver:
             "position": self.feed.after(step)._asdict(),
             "global_batch_size": self.feed.batching.rows,
             "data": data_identity(self.config, self.feed),
+            "lora": self.lora,
             **self.trainee.counters(),
         }
         tokenizer = {
@@ -194,7 +208,7 @@ class Saver:
         if out.exists():
             store.set_aside(out, "superseded")
         export(
-            Checkpoint(checkpoint),
+            open_model(checkpoint),
             self.feed.tokenizer,
             out,
             getattr(torch, self.settings.export_dtype),

@@ -1,6 +1,7 @@
 """Chooses each op's implementation, and on a GPU proves it against its reference before step 1."""
 
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
+from titanlite.nn.converters import recipes
 from titanlite.nn.shape import Shape
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.choices import OPS, candidates, triton_obstacle
 from titanlite.ops.kernels import Kernels, choose_kernels
+from titanlite.ops.quantize import native_recipes
 from titanlite.parallel.world import World
+from titanlite.train.device import device_name
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,7 @@ def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtyp
         change: dict[str, Any] = {op: name}
         return Checker(sizes, device, dtype).problem(op, dataclasses.replace(kernels, **change))
 
+    _check_formats(config, world, dtype)
     chosen: dict[str, Any] = {}
     for op in OPS:
         if op == "experts" and not shape.moe_layers:
@@ -47,7 +52,26 @@ def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtyp
                 f'kernels.{op} = "triton" cannot be used: {obstacle}. Set it to "auto".'
             )
         names = candidates(op, device, dtype)
-        if forced != "auto" or (op == "loss" and "loss" in compiled):
+        if op == "experts" and (
+            config.lora.rank or recipes(config.model.converters, config.quantize)[1]
+        ):
+            if forced == "triton":
+                raise UserError(
+                    'kernels.experts = "triton" has no LoRA and no 8-bit experts. Set it to "auto".'
+                )
+            if names[0] == "triton":
+                log.warning(
+                    "With LoRA or 8-bit experts this card uses grouped_mm, which waits for the host."
+                )
+            if device.type == "cuda" and (
+                why := next(filter(None, world.gather(problem(op, "grouped_mm"))), None)
+            ):
+                raise UserError(
+                    f"grouped_mm fails its check ({why}), and LoRA and 8-bit experts need it. Turn "
+                    "them off."
+                )
+            names = ["grouped_mm"]
+        elif forced != "auto" or (op == "loss" and "loss" in compiled):
             names = list(dict.fromkeys(["torch" if forced == "auto" else forced, *names]))
         # On a CPU, PyTorch's paths are the very ones that the tests run.
         while len(names) > 1 and (device.type == "cuda" or names[0] == "triton"):
@@ -73,3 +97,30 @@ def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtyp
         experts_compiler=config.compile.backend * ("model" in compiled),
         loss_compiler=config.compile.backend * ("loss" in compiled),
     )
+
+
+def _check_formats(config: Config, world: World, dtype: torch.dtype) -> None:
+    """An 8-bit format has no fallback: emulating it would only be slower than bf16."""
+    if world.device.type != "cuda" or config.quantize.emulate:
+        return
+    linear, experts = recipes(config.model.converters, config.quantize)
+
+    def check(recipe: str, grouped: bool) -> None:
+        what, supported = (
+            "experts" if grouped else "linear layers",
+            native_recipes(world.device, grouped),
+        )
+        remedy = "Change model.converters, or set quantize.emulate = true for the numerics without the speed."
+        if recipe not in supported:
+            raise UserError(
+                f"{device_name(world.device)} has no {recipe} for {what}. It supports "
+                f"{', '.join([*supported, 'bfloat16'])}. {remedy}"
+            )
+        if dtype != torch.bfloat16:
+            raise UserError(f'{recipe} needs training.mixed_precision_param = "bfloat16". {remedy}')
+        if why := Checker(Sizes(), world.device, dtype).quantized_problem(recipe, grouped):
+            raise UserError(f"{recipe} for {what} fails its check on this card: {why}. {remedy}")
+
+    for recipe, grouped in ((linear, False), (experts, True)):
+        if recipe:
+            world.on_each(functools.partial(check, recipe, grouped))

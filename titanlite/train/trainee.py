@@ -9,6 +9,7 @@ from titanlite.config.schema import Config
 from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
+from titanlite.nn.lora import add_adapters, is_adapter
 from titanlite.nn.router import Balancing
 from titanlite.ops.kernels import Kernels
 from titanlite.parallel.apply import apply
@@ -63,9 +64,10 @@ def balancing(config: Config) -> Balancing:
     """By default a model balances its load in the way that its Hugging Face class can hold."""
     family, shape = resolve(config.model)
     by_bias, moe = family.has_balancing_bias(shape), config.moe
+    default = 0.0 if config.lora.rank else DEFAULT_BALANCING  # A frozen router is left as it is.
     return Balancing(
-        DEFAULT_BALANCING * by_bias if moe.bias_update_rate is None else moe.bias_update_rate,
-        DEFAULT_BALANCING * (not by_bias) if moe.aux_loss_coeff is None else moe.aux_loss_coeff,
+        default * by_bias if moe.bias_update_rate is None else moe.bias_update_rate,
+        default * (not by_bias) if moe.aux_loss_coeff is None else moe.aux_loss_coeff,
         moe.z_loss_coeff,
         config.debug.moe_force_load_balance,
     )
@@ -79,15 +81,22 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
     kernels = select_kernels(config, shape, world, dtype)
     with torch.device("meta"):
         model = Decoder(shape, balancing(config))
-    model.cast_parameters(getattr(torch, config.training.dtype))
+    master = getattr(torch, config.training.dtype)
+    model.cast_parameters(
+        dtype if config.lora.rank else master
+    )  # Frozen weights need no master copy.
+    if config.lora.rank:
+        add_adapters(model, config.lora, master)
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
     apply(model, config, world, dtype, offload)
     model.to_empty(device="cpu" if offload else device)
     for router in model.routers.values():
         router.expert_bias = router.expert_bias.to(device)
-    if initialise:
-        initialize(model, config.debug.seed, device, locate)
+    # Without `initialise` the caller loads the weights, and only new adapters are left to fill.
+    initialize(
+        model, config.debug.seed, device, locate, lambda name: initialise or is_adapter(name)
+    )
     return Trainee(
         model,
         Adam(model, config.optimizer),

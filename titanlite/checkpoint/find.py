@@ -1,0 +1,87 @@
+"""A MODEL argument: a run folder, a checkpoint, a Hugging Face or PEFT folder, or a Hub name."""
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+
+from titanlite import hub
+from titanlite.checkpoint import store
+from titanlite.checkpoint.adapted import PEFT_CONFIG, from_checkpoint, from_peft
+from titanlite.checkpoint.dcp import METADATA
+from titanlite.checkpoint.stored import Checkpoint, HuggingFace, Stored, Torchtitan
+from titanlite.config.load import read_json, read_text
+from titanlite.errors import UserError
+from titanlite.models.family import Family
+from titanlite.nn.shape import Shape
+
+
+def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) -> Path:
+    """Return the folder that holds the weights, fetching it or checking its checksums."""
+    path = Path(model).expanduser()
+    if not path.exists() and hub.is_hub_name(model):
+        return hub.download_model(model, ["*.json", "*model*.safetensors", "tokenizer.model"])
+    if not path.is_dir():
+        raise UserError(
+            f"{model} is not a folder. Give a run folder, a checkpoint, a Hugging Face folder or a "
+            "Hub name."
+        )
+    if store.is_ours(path):
+        if problems := check(path):
+            raise UserError(
+                f"{path} is damaged: {'; '.join(problems[:3])}. Use an earlier checkpoint."
+            )
+        return path
+    for folder in (path, path / _checkpoint_folder(path)):
+        if steps := store.saved_steps(folder):
+            if not any(store.is_ours(folder / f"step-{step}") for step in steps):
+                return folder / f"step-{steps[-1]}"
+            return store.newest_whole(folder, steps, check)
+    if any((path / name).exists() for name in ("config.json", PEFT_CONFIG, METADATA)):
+        return path
+    raise UserError(
+        f"{model} holds no checkpoint and no config.json. Training saves one with --checkpoint.enable."
+    )
+
+
+def open_model(path: Path, expected: tuple[Family, Shape] | None = None) -> Stored:
+    """Open a folder that `find_model` returned."""
+    if store.is_ours(path):
+        checkpoint = Checkpoint(path)
+        if lora := checkpoint.state.get("lora"):
+            return from_checkpoint(
+                checkpoint, _open_base(path, lora["base"], (checkpoint.family, checkpoint.shape))
+            )
+        return checkpoint
+    if (path / PEFT_CONFIG).exists():
+        return from_peft(
+            path,
+            _open_base(
+                path, read_json(path / PEFT_CONFIG).get("base_model_name_or_path"), expected
+            ),
+        )
+    if (path / "config.json").exists():
+        return HuggingFace(path)
+    if expected is None:
+        raise UserError(
+            f"{path} is a torchtitan checkpoint, which does not record its model. Train from it with "
+            "its TOML file and --checkpoint.initial_load_path."
+        )
+    return Torchtitan(path, *expected)
+
+
+def _open_base(adapters: Path, base: object, expected: tuple[Family, Shape] | None) -> Stored:
+    try:
+        if (path := find_model(str(base))).resolve() == adapters.resolve():
+            raise UserError("they name themselves.")
+        return open_model(path, expected)
+    except UserError as error:
+        raise UserError(
+            f"{adapters} holds adapters, and their base cannot be opened: {error}"
+        ) from None
+
+
+def _checkpoint_folder(run: Path) -> str:
+    try:
+        return str(tomllib.loads(read_text(run / "config.toml"))["checkpoint"]["folder"])
+    except (UserError, KeyError, tomllib.TOMLDecodeError):
+        return "checkpoint"

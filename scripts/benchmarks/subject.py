@@ -1,0 +1,68 @@
+"""One stack, ready to be measured, and the pieces that the peers' steps have in common."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from benchmarks.workloads import LR, Job, Routed, Setup
+
+
+class Subject(NamedTuple):
+    step: Callable[[], float | None]
+    """Runs once, and returns the loss if there is one."""
+    model: nn.Module
+    moments: Callable[[], Iterable[Tensor]] = tuple
+    """The optimizer's state."""
+
+
+def compute_in(setup: Setup, modules: Iterable[nn.Module]) -> None:
+    """Keep fp32 weights and compute in `setup.dtype` through FSDP2, as titanlite does."""
+    if setup.dtype == torch.float32:
+        return
+    mesh = init_device_mesh(setup.device.type, (1,))
+    policy = MixedPrecisionPolicy(setup.dtype, torch.float32, cast_forward_inputs=False)
+    for module in modules:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def training(
+    model: nn.Module, loss_of: Callable[[Tensor, Tensor], Tensor], job: Job, setup: Setup
+) -> Subject:
+    """The least that a trainer does: backward, clip, fused AdamW, and one read of the loss."""
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW(weights, LR, (0.9, 0.95), weight_decay=0.1, fused=True)
+    steps, vocab_size = itertools.count(), job.shape.vocab_size
+
+    def step() -> float:
+        rows = torch.from_numpy(job.rows(next(steps), vocab_size)).to(setup.device)
+        loss = loss_of(rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
+        loss.backward()
+        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    def moments() -> list[Tensor]:
+        return [s[key] for s in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+
+    return Subject(step, model, moments)
+
+
+def forward_backward(
+    experts: nn.Module, call: Callable[..., Tensor], inputs: Routed, setup: Setup
+) -> Subject:
+    """Give `experts` random weights. A step is `call(x, ids, scores)` and all its gradients."""
+    experts.to(setup.dtype).to_empty(device=setup.device)
+    for weight in experts.parameters():
+        nn.init.normal_(weight, std=0.02)
+
+    def step() -> None:
+        out = call(inputs.x, inputs.ids, inputs.scores)
+        torch.autograd.grad(out, [inputs.x, inputs.scores, *experts.parameters()], inputs.grad)
+
+    return Subject(step, experts)

@@ -1,0 +1,169 @@
+"""One stack in a process of its own, so that its peak memory and its patches are its own."""
+
+import contextlib
+import importlib
+import multiprocessing
+import re
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import counting
+from benchmarks.timing import seconds
+from benchmarks.workloads import Job, Layer, Setup
+from titanlite.parallel.shards import local
+from titanlite.train.device import manual_gc, peak_memory
+
+WARM_UP_STEPS = 2  # The first compiles and makes the moments. The second is a step like any other.
+
+
+class StackError(Exception):
+    """A stack could not run. The message is its traceback."""
+
+
+def package(stack: str) -> str:
+    return stack.removesuffix("-blocks")
+
+
+@contextlib.contextmanager
+def lone_rank(device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=0, world_size=1, store=dist.HashStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+class Bench:
+    """The worker's side. Each public method is a request."""
+
+    def __init__(self, stack: str, work: Job | Layer, setup: Setup, compiled: bool) -> None:
+        torch.manual_seed(0)
+        module = importlib.import_module(f"benchmarks.stack_{package(stack)}")
+        build = module.model if isinstance(work, Job) else module.experts
+        options = {} if stack == package(stack) else {"whole": True}
+        self.subject = build(work, setup, compiled, **options)
+        self.work, self.device, self.compiled = work, setup.device, compiled
+        self.parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self.peak = self.resident = 0
+
+    def warm_up(self) -> dict[str, Any]:
+        losses: list[float | None] = []
+        with self._turn():
+            times = [
+                seconds(lambda: losses.append(self.subject.step()), self.device)
+                for _ in range(WARM_UP_STEPS)
+            ]
+        return {"warm_up_s": times, "first_loss": losses[0]}
+
+    def time(self) -> float:
+        with self._turn():
+            if self.device.type != "cuda":
+                return seconds(self.subject.step, self.device)
+            self.subject.step()  # Refills the allocator's cache.
+            torch.cuda.reset_peak_memory_stats(self.device)
+            self.resident = torch.cuda.memory_allocated(self.device)
+            elapsed = seconds(self.subject.step, self.device)
+            self.peak = max(self.peak, torch.cuda.max_memory_allocated(self.device))
+            return elapsed
+
+    def count(self) -> dict[str, Any]:
+        step, weights = self.subject.step, self.subject.model.parameters
+        found: dict[str, Any] = {
+            "peak_bytes": self.peak if self.device.type == "cuda" else _peak_rss(),
+            "resident_bytes": self.resident or None,
+            "parameters": sum(weight.numel() for weight in weights()),
+        }
+        with self._turn():
+            kept = counting.saved(step, weights)
+            seen = None if self.compiled else counting.traffic(step, self.device)
+        found["saved_bytes"] = counting.total(kept)
+        if isinstance(self.work, Job):
+            output = self.work.shape.vocab_size, self.work.shape.dim
+            found["saved_gradient_bytes"] = counting.total(a for a in kept if a.shape == output)
+        if seen is not None:
+            updates = [n for op, n in seen.moved.items() if op.startswith(counting.UPDATES)]
+            found |= {
+                "moved_bytes": seen.moved.total(),
+                "update_bytes": sum(updates),
+                "moved_by_operator": dict((+seen.moved).most_common()),
+                "operator_calls": seen.calls,
+                "host_reads": seen.host_reads,
+            }
+        return found
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A GPU holds one stack at a time. The others' weights and moments wait on the host."""
+        while self.parked:
+            storage, copy = self.parked.pop()
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)
+        with manual_gc():
+            yield
+        if self.device.type == "cuda":
+            for tensor in (*self.subject.model.parameters(), *self.subject.moments()):
+                storage = local(tensor).untyped_storage()
+                if storage.nbytes():
+                    self.parked.append((storage, storage.cpu()))
+                    storage.resize_(0)
+            torch.cuda.empty_cache()
+
+
+def _peak_rss() -> int:
+    # getrusage would also remember the peak of the process that started this one.
+    with contextlib.suppress(OSError):
+        if match := re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text()):
+            return int(match[1]) * 1024
+    return peak_memory(torch.device("cpu"))[0]
+
+
+def _serve(pipe: Connection, stack: str, work: Job | Layer, setup: Setup, compiled: bool) -> None:
+    try:
+        with lone_rank(setup.device):
+            bench = Bench(stack, work, setup, compiled)
+            while True:
+                pipe.send(getattr(bench, pipe.recv())())
+    except Exception:
+        with contextlib.suppress(OSError):
+            pipe.send(StackError(traceback.format_exc()))
+
+
+class Worker:
+    """The caller's side. It is idle between requests."""
+
+    def __init__(self, stack: str, work: Job | Layer, setup: Setup, compiled: bool) -> None:
+        # A tiny run is mostly imports, so its workers share them, and their memory means nothing.
+        context: Any = multiprocessing.get_context("forkserver" if setup.tiny else "spawn")
+        if setup.tiny:
+            context.set_forkserver_preload(["__main__", "transformers.modeling_utils"])
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, stack, work, setup, compiled))
+        self.process.start()
+        theirs.close()
+
+    def ask(self, request: str) -> Any:
+        with contextlib.suppress(OSError):  # If it has failed, the reason is in the pipe.
+            self.pipe.send(request)
+        try:
+            answer = self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join()
+            raise StackError(f"its process ended with code {self.process.exitcode}") from None
+        if isinstance(answer, StackError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self.pipe.close()  # Which tells an idle worker to leave.
+        self.process.join(timeout=10)
+        self.process.terminate()
+        self.process.join()

@@ -94,7 +94,8 @@ class TorchMatmuls:
         return grad_pre, join(work.row_blocks, 0, project), weighted
 
     def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:
-        blocks, ends = self.work.column_blocks, self.work.order.ends
+        ends = self.work.order.ends
+        blocks = self.work.columns_of(max(len(by_row), len(ends) * by_row.shape[1]))
         multiply = self.outer_products(by_token, by_row, token_side_first)
         if len(blocks) == 1:
             return grouped.zero_idle(multiply(blocks[0]), ends)

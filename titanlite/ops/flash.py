@@ -74,8 +74,7 @@ def backward(
 ) -> list[Tensor]:
     if kernel == "flash":
         return _cuda_backward(grad, q, k, v, out, lse, mask, scale)
-    grad_qs = []
-    grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
+    grad_qs: list[Tensor] = []
     for queries, keys, bias in _tiles(kernel, q, mask):
         parts = (grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries])
         tile = [*(t.transpose(1, 2) for t in parts), lse[..., queries]]
@@ -85,6 +84,10 @@ def backward(
             )
         else:
             grads = _matmul_backward(*tile, bias=bias, scale=scale)
+        if bias is None:  # The only tile.
+            return [each.transpose(1, 2) for each in grads]
+        if not grad_qs:
+            grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
         grad_qs.append(grads[0].transpose(1, 2))
         grad_k[:, keys] += grads[1].transpose(1, 2)
         grad_v[:, keys] += grads[2].transpose(1, 2)

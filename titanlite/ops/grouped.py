@@ -90,11 +90,16 @@ class Work:
         self.scores = scores.flatten().index_select(0, order.pairs)
         rows, dim, size = len(order.pairs), like.shape[1], like.itemsize
         self.row_blocks = blocks(rows, dim * size, workspace, align)
-        self.column_blocks = blocks(dim, rows * size, workspace, max(align, COLUMN_MULTIPLE))
+        self.dim, self.size, self.workspace, self.align = dim, size, workspace, align
+        self.column_blocks = self.columns_of(rows)
         if align > 1:  # Padding among an expert's rows is multiplied, so it must weigh nothing.
             row = torch.arange(rows, device=like.device)
             self.is_padding = (order.slots.flatten()[order.pairs] != row) | (row >= order.ends[-1])
             self.scores.masked_fill_(self.is_padding, 0)
+
+    def columns_of(self, rows: int) -> list[slice]:
+        """Cut dim so that a block of this many rows fits the workspace."""
+        return blocks(self.dim, rows * self.size, self.workspace, max(self.align, COLUMN_MULTIPLE))
 
 
 def join(parts: list[slice], dim: int, compute: Callable[[slice], Tensor]) -> Tensor:

@@ -61,6 +61,7 @@ def test_other_rank_counts_go_on_from_the_same_row_with_the_same_batch(tmp_path,
     ("ranks", "flags"),
     [
         (1, "--activation_checkpoint.mode=full"),
+        (1, "--compile.enable --compile.backend=eager"),
         (2, "--parallelism.expert_parallel_degree=2 --checkpoint.async_mode=async"),
         (
             4,

@@ -3,6 +3,9 @@
 A thread on each rank watches its count of collectives. When that stalls, or a collective fails,
 the rank raises an alarm in the job's key-value store, and every live rank answers with its count
 and its stack. The rank that gives no answer, or else the one that is behind, is to blame.
+
+A save makes no collectives for as long as it likes. Meanwhile each rank watches the next one's
+heartbeat instead, which tells a slow disk from a frozen rank or a cut link.
 """
 
 import contextlib
@@ -16,6 +19,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
+import torch
 import torch.distributed as dist
 
 from titanlite.output import say_once
@@ -23,6 +27,7 @@ from titanlite.parallel.world import World
 
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 4
+FINISHED = -(2**62)  # Added to the heartbeat of a rank that has left in good order.
 
 
 class Watchdog:
@@ -33,20 +38,15 @@ class Watchdog:
         name = world.on_first(lambda: f"watchdog/{time.time_ns()}")
         self.store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
         self.trainer = threading.get_ident()
-        self.patient, self.moved = False, time.monotonic()
-        self.closed, self.alarm, self.ending = (
-            threading.Event(),
-            threading.Event(),
-            threading.Lock(),
-        )
+        self.patient = False
+        self.moved = self.heard = time.monotonic()
+        self.closed, self.alarm = threading.Event(), threading.Event()
+        self.ending = threading.Lock()
         self.set_timeout(seconds)
 
     def __enter__(self) -> Self:
-        self.threads = [
-            threading.Thread(target=t, daemon=True)
-            for t in (self._watch, self._listen)
-            if self.ranks > 1
-        ]
+        targets = (self._watch, self._listen) if self.ranks > 1 else ()
+        self.threads = [threading.Thread(target=target, daemon=True) for target in targets]
         for thread in self.threads:
             thread.start()
         return self
@@ -84,17 +84,25 @@ class Watchdog:
 
     def _listen(self) -> None:
         """On a thread of its own, because a cut link makes the store hang."""
+        mine, neighbour = (f"beat/{(self.world.rank + n) % self.ranks}" for n in (0, 1))
+        last = 0
         with contextlib.suppress(RuntimeError):
             while not self.closed.wait(POLL_SECONDS):
+                self.store.add(mine, 1)
+                if (beat := self.store.add(neighbour, 0)) != last or beat < 0:
+                    last, self.heard = beat, time.monotonic()
                 if self.store.check(["alarm"]):
                     self.alarm.set()
                     return
+            self.store.add(mine, FINISHED)
 
     def _watch(self) -> None:
         seen = self._progress()
         while not self.closed.wait(POLL_SECONDS):
-            if (now := self._progress()) != seen or self.patient:
+            if (now := self._progress()) != seen:
                 seen, self.moved = now, time.monotonic()
+            elif self.patient:
+                self.moved = max(self.moved, self.heard)
             if self.alarm.is_set() or time.monotonic() - self.moved > self.seconds:
                 stack = traceback.format_stack(sys._current_frames()[self.trainer])
                 self._end(
@@ -105,11 +113,14 @@ class Watchdog:
 
     def _end(self, cause: str, stack: list[str]) -> NoReturn:
         self.ending.acquire()  # Never released: the first thread here ends the process.
-        frames = "".join([frame for frame in stack if "/torch/nn/modules/" not in frame][-14:])
+        # PyTorch's wrappers are so many that they would crowd out the frames that say where.
+        own = [
+            frame for frame in stack[:-1] if os.path.dirname(torch.__file__) + os.sep not in frame
+        ]
+        frames = "".join([*own[-20:], *stack[-1:]])
         verdicts = [
             f"{cause}. The node of rank 0 ({self.hosts[0]}) does not answer: it is dead, or the "
-            "link to "
-            f"it is down.\nThis node's ranks were waiting at:\n{frames}"
+            f"link to it is down.\nThis node's ranks were waiting at:\n{frames}"
         ]
 
         def confer() -> None:
@@ -123,9 +134,8 @@ class Watchdog:
         thread.start()
         thread.join(2 * ANSWER_SECONDS)
         say_once(f"error: {verdicts[-1].rstrip()}", topic="watchdog")
-        time.sleep(
-            2 * POLL_SECONDS
-        )  # The store may live in this process, and others still read it.
+        # The store may live in this process, and others still read it.
+        time.sleep(2 * POLL_SECONDS)
         os._exit(1)
 
     def _blame(self) -> str:
@@ -140,9 +150,8 @@ class Watchdog:
         }
 
         def named(ranks: list[int]) -> str:
-            return ", ".join(f"rank {r} on {self.hosts[r]}" for r in ranks[:8]) + " and more" * (
-                len(ranks) > 8
-            )
+            more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+            return ", ".join(f"rank {r} on {self.hosts[r]}" for r in ranks[:8]) + more
 
         if silent := [rank for rank in range(self.ranks) if rank not in answers]:
             return (
@@ -152,7 +161,10 @@ class Watchdog:
         least = min(progress for progress, _ in answers.values())
         behind = [rank for rank, (progress, _) in answers.items() if progress == least]
         if len(behind) == self.ranks:
-            return f"All ranks are in the same collective, so suspect a GPU or a link.\nRank 0 is at:\n{answers[0][1]}"
+            return (
+                "All ranks are at the same point, so suspect a GPU, a link or the storage.\n"
+                f"Rank 0 is at:\n{answers[0][1]}"
+            )
         return (
             f"Behind the others: {named(behind)}.\nRank {behind[0]} is at:\n{answers[behind[0]][1]}"
         )

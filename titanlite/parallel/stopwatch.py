@@ -1,4 +1,4 @@
-"""Times the parts of a step in which a rank does not wait for FSDP, to find the slowest rank.
+"""Times the parts of a step in which a rank waits for no other, to find the slowest rank.
 
 Whole steps take equally long on every rank, since the quick ones wait.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from titanlite.nn.decoder import Decoder
+from titanlite.nn.moe import InPlace
 
 
 class Stopwatch:
@@ -20,7 +21,9 @@ class Stopwatch:
     def attach(self, model: Decoder) -> None:
         """Time the forward pass of the blocks and the loss. Call this before FSDP adds its hooks."""
         for block in model.blocks.values():
-            block.run = self._timed(block.run)
+            # In an all-to-all the quick ranks wait for the slow one, and would seem as slow.
+            if not block.sparse or isinstance(block.moe.dispatcher, InPlace):
+                block.run = self._timed(block.run)
         model.output.register_forward_pre_hook(self._mark)
         model.output.register_forward_hook(self._mark)
 

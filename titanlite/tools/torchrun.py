@@ -39,6 +39,8 @@ def _nodes(timeout: int) -> tuple[int, list[str]]:
     if not host:
         raise UserError(f"with NNODES={nodes}, set MASTER_ADDR to the address of node 0.")
     port = number("MASTER_PORT", int(slurm_port), least=1)
+    if port > 65535:
+        raise UserError(f"MASTER_PORT={port} should be at most 65535.")
     options = {
         "nnodes": nodes,
         "node-rank": node,
@@ -121,8 +123,8 @@ def launch_ranks(words: list[str]) -> int:
     except torch.distributed.DistError as error:
         raise RunFailure(
             f"cannot reach the other nodes ({str(error).splitlines()[0][:160]}).\nCheck that all "
-            f"{nodes} "
-            "are running, with their own NODE_RANK and the same MASTER_ADDR and MASTER_PORT."
+            f"{nodes} are running, with their own NODE_RANK and the same MASTER_ADDR and "
+            "MASTER_PORT."
         ) from None
     except ChildFailedError as failure:
         if any(each.exitcode == 2 for each in failure.failures.values()):

@@ -37,7 +37,10 @@ def apply_expert_parallel(model: Decoder, mesh: DeviceMesh, capacity_factor: flo
 
 
 def visit_chance(shape: Shape, peers: int) -> float:
-    """The chance, under even routing, that a token has at least one expert on a given rank."""
+    """The chance, under even routing, that a token has at least one expert on a given rank.
+
+    With groups of experts this is an estimate, since a group is chosen for its high scores.
+    """
     experts, open_share = shape.num_experts, 1.0
     if peers % shape.num_expert_groups == 0:  # The rank lies in one group, which must be chosen.
         open_share = shape.num_limited_groups / shape.num_expert_groups

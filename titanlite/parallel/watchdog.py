@@ -11,6 +11,7 @@ heartbeat instead, which tells a slow disk from a frozen rank or a cut link.
 import contextlib
 import json
 import os
+import re
 import socket
 import sys
 import threading
@@ -56,10 +57,9 @@ class Watchdog:
             isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
         )
         if lost_peer and self.ranks > 1:
-            self._end(
-                f"a collective failed ({str(error).splitlines()[0][-160:]})",
-                traceback.format_tb(trace),
-            )
+            # Its first sentence, without the place in the backend's source.
+            reason = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
+            self._end(f"a collective failed ({reason[:160]})", traceback.format_tb(trace))
         self.closed.set()
         for thread in self.threads:
             thread.join(2 * ANSWER_SECONDS)

@@ -74,7 +74,8 @@ def assert_same_bits(actual, expected):
 def test_raw_gradients_and_their_norm_equal_one_process(family, degree, replicas, dispatch):
     actual = observe(4, flags(family, *PENALTIES, *split(degree, dispatch, replicas)), 2)
     assert_same_training(actual, alone(family, *PENALTIES))
-    assert [report.exact_dispatch for report in actual.reports] == [dispatch == "exact"] * 2
+    exact = dispatch == "exact" and degree > 1
+    assert [report.exact_dispatch for report in actual.reports] == [exact] * 2
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from titanlite.nn.context import Tally
 from titanlite.train import loop
 from titanlite.train.device import synchronize
 from titanlite.train.report import Report
-from titanlite.train.step import forward, train_step
+from titanlite.train.step import inputs, train_step
 from titanlite.train.trainee import Trainee
 
 DEFAULT_JOB = Job("gpt_oss", "tiny", {}, 16, 128)
@@ -27,7 +27,7 @@ DEFAULT_JOB = Job("gpt_oss", "tiny", {}, 16, 128)
 
 def bare_step(trainee: Trainee, batch: Batch, lr: float) -> None:
     for part in batch.microbatches:
-        forward(trainee, part.to(trainee.world.device), batch, Tally(), False).backward()
+        trainee.model(*inputs(trainee, part, batch, Tally(), False)).backward()
     trainee.optimizer.step(lr, 1.0)
     trainee.optimizer.zero_grad()
 

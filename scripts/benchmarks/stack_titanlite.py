@@ -36,7 +36,7 @@ def configure(job: Job, setup: Setup, *more: str) -> Config:
 
 
 def one_rank(config: Config, job: Job, setup: Setup) -> World:
-    return World(plan_layout(config.parallelism, job.shape, 1), setup.device)
+    return World(plan_layout(config, job.shape, 1), setup.device)
 
 
 def model(job: Job, setup: Setup, compiled: bool) -> Subject:

@@ -89,7 +89,7 @@ def test_row_one_billion_of_a_hundred_billion_tokens_needs_no_index(tmp_path):
 
 def batches_of_this_rank(words):
     config = load_config(None, words)
-    layout = plan_layout(config.parallelism, resolve(config.model)[1], dist.get_world_size())
+    layout = plan_layout(config, resolve(config.model)[1], dist.get_world_size())
     feed = Feed(config, World(layout, CPU), Position())
     return [torch.cat([m.tokens for m in feed.batch(step).microbatches]) for step in range(1, 11)]
 

@@ -261,7 +261,7 @@ def test_static_dispatch_compiles_as_one_graph():
 def trace_on_256_fake_ranks(words):
     config = load_config(None, words)
     dist.init_process_group("fake", rank=0, world_size=256, store=FakeStore())
-    layout = plan_layout(config.parallelism, resolve(config.model)[1], 256)
+    layout = plan_layout(config, resolve(config.model)[1], 256)
     with mock.patch.object(World, "new_patient_group"):
         world = World(layout, torch.device("cpu"))
     batch = random_batch(config, world, 1)

@@ -64,7 +64,7 @@ def relative_gap(actual, expected):
 
 def random_batch(config, world, step):
     """This rank's part of seeded random rows, in which one token in eight ends a document."""
-    batching = plan_batching(config.training, world.layout)
+    batching = plan_batching(config, world.layout)
     generator = np.random.default_rng(step)
     rows = generator.integers(0, 256, (batching.rows, config.training.seq_len + 1))
     rows[generator.random(rows.shape) < 1 / 8] = EOS
@@ -77,7 +77,7 @@ def random_batch(config, world, step):
 def make_trainee(config):
     """Call this on a rank, through `on_ranks`."""
     shape = resolve(config.model)[1]
-    layout = plan_layout(config.parallelism, shape, dist.get_world_size())
+    layout = plan_layout(config, shape, dist.get_world_size())
     return build_trainee(config, World(layout, torch.device("cpu")))
 
 

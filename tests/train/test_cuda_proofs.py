@@ -45,7 +45,7 @@ def trace_step(words, device="meta", proof=all_proofs):
     """Run a step in bf16 with no data: on the meta device, or on a CPU's fake tensors."""
     config = load_config(None, [*words, "--training.dtype=bfloat16"])
     with one_rank():
-        layout = plan_layout(config.parallelism, resolve(config.model)[1], 1)
+        layout = plan_layout(config, resolve(config.model)[1], 1)
         world = World(layout, torch.device("cpu"))
         world.device = torch.device(device)
         batch = random_batch(config, world, 1)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from titanlite.checkpoint import store
 from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, their_shapes
@@ -18,6 +18,7 @@ from titanlite.errors import UserError
 from titanlite.files import sha256
 from titanlite.models import FAMILIES, make_shape, read_hf_config
 from titanlite.models.family import Family, Rule, find_rule
+from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import Region, whole
 from titanlite.nn.shape import Shape
 
@@ -93,14 +94,17 @@ class Stored:
     @torch.no_grad()
     def load_into(
         self,
-        model: nn.Module,
+        model: Decoder,
         locate: Locate = whole,
         only: Callable[[str], bool] = lambda name: True,
     ) -> None:
         """Fill the model. Each rank reads only the parts that it holds."""
         wanted = dict([*model.named_parameters(), *model.named_buffers()])
         wanted = {name: tensor for name, tensor in wanted.items() if only(name)}
-        self.check(wanted)
+        with torch.device("meta"):  # With the other pipeline stages' tensors too.
+            self.check(
+                {n: t for n, t in Decoder(model.shape).state_dict().items() if only(n)} | wanted
+            )
         for name, tensor in wanted.items():
             local, region = locate(tensor)
             if local.numel():

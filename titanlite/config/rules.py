@@ -125,6 +125,14 @@ def idle_keys(
             ["parallelism.expert_capacity_factor"],
         ),
         "compile.enable is off": (not config.compile.enable, ["compile."]),
+        "there is no pipeline": (
+            config.parallelism.pipeline_parallel_degree == 1,
+            ["parallelism.pipeline_"],
+        ),
+        "the schedule is 1F1B": (
+            config.parallelism.pipeline_parallel_schedule.lower() == "1f1b",
+            ["parallelism.pipeline_parallel_layers_per_stage"],
+        ),
         "lora.rank is 0": (not config.lora.rank, ["lora."]),
         "model.converters does not name it": (
             True,

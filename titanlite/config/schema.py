@@ -165,7 +165,20 @@ class Parallelism(Section):
     data_parallel_shard_degree: PositiveOrAuto = -1
     """How many ranks FSDP shards each copy over. -1 takes the ranks that are left."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """With "never", gathered weights stay until backward: fewer all-gathers, more memory."""
+    """With "never", gathered weights stay until backward: fewer all-gathers, more memory. That is
+    also what "default" means in a pipeline."""
+    tensor_parallel_degree: PositiveInt = 1
+    """How many ranks share each attention's heads and each feed-forward's width."""
+    context_parallel_degree: PositiveInt = 1
+    """How many ranks share each row's tokens."""
+    pipeline_parallel_degree: PositiveInt = 1
+    """How many ranks share the layers."""
+    pipeline_parallel_schedule: str = "1F1B"
+    """1F1B, or Interleaved1F1B, in which each rank has several stages."""
+    pipeline_parallel_microbatch_size: PositiveInt = 1
+    """Rows in one of the microbatches that a pipeline cuts the local batch into."""
+    pipeline_parallel_layers_per_stage: PositiveInt | None = None
+    """Sets the number of interleaved stages. Unset gives each rank two."""
     expert_parallel_degree: PositiveInt = 1
     """How many of the sharding ranks each layer's experts are split over."""
     expert_dispatch: Literal["static", "exact"] = "static"

@@ -110,10 +110,6 @@ HINTS: dict[str, Any] = {
     "comm.save_traces_folder": "comm_traces",
     "comm.save_traces_file_prefix": "rank_",
     "memory_estimation.disable_fake_mode": False,
-    # Options of features in LACKING, which do nothing while that feature is off.
-    "parallelism.pipeline_parallel_schedule": "1F1B",
-    "parallelism.pipeline_parallel_microbatch_size": 1,
-    "parallelism.pipeline_parallel_layers_per_stage": None,
 }
 
 # Features we lack: the one value that is accepted.
@@ -124,9 +120,6 @@ LACKING: dict[str, Any] = {
     "model.norm_type": "rmsnorm",
     "optimizer.early_step_in_backward": False,
     "training.mixed_precision_reduce": "float32",
-    "parallelism.tensor_parallel_degree": 1,
-    "parallelism.context_parallel_degree": 1,
-    "parallelism.pipeline_parallel_degree": 1,
     "parallelism.expert_tensor_parallel_degree": 1,
     "parallelism.module_fqns_per_model_part": None,
     "parallelism.pipeline_parallel_split_points": [],

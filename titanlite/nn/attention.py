@@ -1,11 +1,13 @@
 """Grouped-query attention and DeepSeek's latent attention. They differ in how q, k and v arise."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from titanlite.nn.context import Context, Rotation
 from titanlite.nn.init import BASE_STD, Init, depth_std
-from titanlite.nn.layers import Linear, RmsNorm, parameter
+from titanlite.nn.layers import Linear, RmsNorm, Through, own, parameter, straight_through
 from titanlite.nn.rope import softmax_scale
 from titanlite.nn.shape import Shape
 from titanlite.ops.attention import attention, reference_attention
@@ -26,20 +28,25 @@ class Attention(nn.Module):
         )
         self.sinks = parameter(shape.n_heads) if shape.sinks else None
         self.inits = {"sinks": Init(depth_std(layer))}
+        self.through: Through = straight_through
+        self.attend: Callable[..., Tensor] = attention
 
     def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Return q, k and v, each [batch, seq, heads, width]."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
+        return self.through(x, lambda x: self._heads(x, rotation, context), self.wo)
+
+    def _heads(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
         q, k, v = self.project(x, rotation)
         if context.cache is None or context.positions is None:
             mask = Mask(self.window, context.documents)
-            out = attention(q, k, v, self.sinks, mask, self.scale, context.kernels)
+            out = self.attend(q, k, v, own(self, "sinks"), mask, self.scale, context.kernels)
         else:
             allowed = context.cache.extend(k, v, context.positions, self.window)
             out = reference_attention(q, *context.cache, self.sinks, allowed, self.scale)
-        return self.wo(out.flatten(2))
+        return out.flatten(2)
 
 
 class GroupedQueryAttention(Attention):

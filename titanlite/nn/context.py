@@ -44,6 +44,14 @@ class Context:
     """The decoder gives each block its own, when generating."""
 
 
+class Inputs(NamedTuple):
+    """The decoder's arguments for one microbatch."""
+
+    tokens: Tensor
+    labels: Tensor
+    context: Context
+
+
 class Rotation(NamedTuple):
     cos: Tensor
     sin: Tensor

@@ -106,8 +106,11 @@ class Decoder(nn.Module):
         context: Context | None = None,
         caches: list[LayerCache] | None = None,
     ) -> Tensor:
-        """Map tokens [batch, seq] to logits or, given labels, to their weighted summed loss."""
-        x = self.tok_embeddings(tokens)
+        """Map tokens [batch, seq] to logits or, given labels, to their weighted summed loss.
+
+        A pipeline stage may lack either end, and then takes or gives the residual stream.
+        """
+        x = tokens if tokens.is_floating_point() else self.tok_embeddings(tokens)
         context = context or Context(choose_kernels(x.device, x.dtype, None))
         positions = context.positions
         if positions is None:
@@ -118,5 +121,7 @@ class Decoder(nn.Module):
             x, stats = block(x, tables, dataclasses.replace(context, tally=None, cache=cache))
             if stats is not None and context.tally is not None:
                 context.tally.entries.append((layer, stats))
+        if self.output is None:
+            return x
         tied = self.tok_embeddings.weight if self.shape.tie_embeddings else None
         return self.output(self.norm(x), labels, context, tied)

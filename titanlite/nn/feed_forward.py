@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from titanlite.nn.init import BASE_STD, depth_std
-from titanlite.nn.layers import Linear
+from titanlite.nn.layers import Linear, Through, straight_through
 from titanlite.nn.unit import Unit
 from titanlite.ops.swiglu import swiglu
 
@@ -14,6 +14,7 @@ class FeedForward(Unit):
         self.w1 = Linear(dim, hidden, BASE_STD)
         self.w3 = Linear(dim, hidden, depth_std(layer))
         self.w2 = Linear(hidden, dim, depth_std(layer))
+        self.through: Through = straight_through
 
     def compute(self, x: Tensor) -> Tensor:
-        return self.w2(swiglu(self.w1(x), self.w3(x)))
+        return self.through(x, lambda x: swiglu(self.w1(x), self.w3(x)), self.w2)

@@ -1,5 +1,6 @@
 """The modules that hold weights, each with the rule that initialises it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,6 +48,14 @@ class Linear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]} -> {self.weight.shape[0]} {self.precision.recipe}".strip()
+
+
+Through = Callable[[Tensor, Callable[[Tensor], Tensor], Linear], Tensor]
+
+
+def straight_through(x: Tensor, hidden: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
+    """How attention and the feed-forward apply their two halves, unless tensor parallelism splits them."""
+    return last(hidden(x))
 
 
 class Embedding(nn.Module):

@@ -1,5 +1,6 @@
 """The router: which experts a token uses, with what weights, and how that stays balanced."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,6 +43,10 @@ def route(scores: Tensor, bias: Tensor, shape: Shape, forced: bool = False) -> R
     return Routing(experts, weights * shape.route_scale)
 
 
+def relative_load(counts: Tensor) -> Tensor:
+    return counts / counts.mean(-1, keepdim=True)
+
+
 class Router(nn.Module):
     expert_bias: Tensor
 
@@ -51,6 +56,7 @@ class Router(nn.Module):
         self.gate = Linear(shape.dim, shape.num_experts, depth_std(layer), shape.moe_bias)
         self.register_buffer("expert_bias", torch.empty(shape.num_experts, dtype=torch.float32))
         self.inits = {"expert_bias": ZEROS}
+        self.row_load: Callable[[Tensor], Tensor] = relative_load
 
     def forward(self, x: Tensor, context: Context) -> tuple[Routing, RouterStats]:
         shape, balancing = self.shape, self.balancing
@@ -69,7 +75,7 @@ class Router(nn.Module):
         aux_loss = z_loss = scores.new_zeros(())
         if balancing.aux_loss_coeff:
             # Per sequence, so that it does not depend on how the batch is split. Even load gives 1.
-            load = counts / counts.mean(-1, keepdim=True)
+            load = self.row_load(counts)
             aux_loss = (load * probs.mean(1)).sum() * context.row_weight
         if balancing.z_loss_coeff:
             z_loss = logits.logsumexp(-1).square().sum() * context.token_weight

@@ -1,17 +1,12 @@
-"""Rows of tokens to other ranks and their sums back. Each direction is the other's gradient.
-
-PyTorch's functional collectives, which compile and can be kept by activation checkpointing, have
-no public name (2.11 to 2.13). They are used here and nowhere else.
-"""
+"""Rows of tokens to other ranks and their sums back. Each direction is the other's gradient."""
 
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed._functional_collectives  # Registers the ops' fake kernels.
 import torch.nn.functional as F
 from torch import Tensor
 
-collectives = torch.ops._c10d_functional
+from titanlite.parallel.collectives import ops as collectives
 
 
 class Route(NamedTuple):

@@ -52,9 +52,11 @@ def apply_fsdp(
         block.run = functools.partial(block.bulk.hold, block.run)
         stages.append([shard(block), block.bulk])
     # Tied weights stay in the root's group, which spans both of their uses.
-    if not model.shape.tie_embeddings:
-        # Backward starts here, so freeing the output's weight would only mean gathering it again.
+    shard = functools.partial(shard, mesh=world.whole_fsdp_mesh)
+    if model.tok_embeddings is not None and not model.shape.tie_embeddings:
         stages.insert(0, [shard(model.tok_embeddings)])
+    if model.output is not None and not model.shape.tie_embeddings:
+        # Backward starts here, so freeing the output's weight would only mean gathering it again.
         stages.append([shard(model.output, reshard_after_forward=False)])
     shard(model, reshard_after_forward=False).set_modules_to_backward_prefetch(stages[-1])
 

@@ -1,31 +1,64 @@
 """How many ranks do what. Pure arithmetic, so a bad layout is refused before any process starts."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from titanlite.config.schema import Parallelism, Training
+from titanlite.config.schema import Config, Parallelism
 from titanlite.errors import UserError
 from titanlite.nn.shape import Shape
+
+KEYS = {
+    "replicate": "data_parallel_replicate_degree",
+    "shard": "data_parallel_shard_degree",
+    "expert": "expert_parallel_degree",
+    "tensor": "tensor_parallel_degree",
+    "context": "context_parallel_degree",
+    "pipeline": "pipeline_parallel_degree",
+}
+SCHEDULES = {"1f1b": False, "interleaved1f1b": True}
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Ranks are numbered by pipeline, replicate, shard, context and tensor, the last the fastest."""
+
     replicate: int = 1
     shard: int = 1
     expert: int = 1
-    """Adds no ranks: each copy of the model splits its experts over this many of its own."""
-
-    @property
-    def ranks(self) -> int:
-        return self.replicate * self.shard
+    """Adds no ranks: each copy of a stage splits its experts over this many of its own."""
+    tensor: int = 1
+    context: int = 1
+    pipeline: int = 1
+    stages: int = 1
 
     @property
     def data(self) -> int:
         """How many ranks read different rows."""
         return self.replicate * self.shard
 
+    @property
+    def sequence(self) -> int:
+        """How many ranks share a row's tokens."""
+        return self.context * self.tensor
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline * self.data * self.sequence
+
     def __str__(self) -> str:
-        return ", ".join(f"{kind} {n}" for kind, n in vars(self).items() if n > 1) or "one process"
+        return (
+            ", ".join(f"{kind} {n}" for kind in KEYS if (n := getattr(self, kind)) > 1)
+            or "one process"
+        )
+
+    def flags(self, settings: Parallelism) -> str:
+        """The flags that turn `settings` into this layout."""
+        degrees = {key: getattr(self, kind) for kind, key in KEYS.items()} | {KEYS["shard"]: -1}
+        return " ".join(
+            f"--parallelism.{key}={n}" for key, n in degrees.items() if n != getattr(settings, key)
+        )
 
 
 @dataclass(frozen=True)
@@ -34,52 +67,155 @@ class Batching:
     """In one step, on all ranks."""
     microbatch: int
     accumulation: int
+    """Microbatches in one step."""
+    per_round: int = 1
+    """Microbatches in one run of the pipeline's schedule."""
 
 
 def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def one_of(options: list[int]) -> str:
     return " or ".join(filter(None, [", ".join(map(str, options[:-1])), str(options[-1])]))
 
 
-def plan_layout(config: Parallelism, shape: Shape, ranks: int) -> Layout:
-    replicate, shard = config.data_parallel_replicate_degree, config.data_parallel_shard_degree
-    if ranks % replicate:
+def plan_layout(config: Config, shape: Shape, ranks: int) -> Layout:
+    settings, seq_lens = config.parallelism, _seq_lens(config)
+    degrees = {kind: getattr(settings, key) for kind, key in KEYS.items()}
+    degrees["expert"] = degrees["expert"] if shape.moe_layers else 1
+    others = math.prod(degrees[kind] for kind in ("replicate", "tensor", "context", "pipeline"))
+    if degrees["shard"] == -1:
+        degrees["shard"] = max(1, ranks // others)
+    layout = Layout(**degrees, stages=_stages(settings, shape, degrees["pipeline"]))
+    if layout.ranks != ranks:
+        used = [
+            f"parallelism.{KEYS[k]} = {n}" for k, n in degrees.items() if n > 1 and k != "expert"
+        ]
+        fault = (
+            f"the layout ({' and '.join(used) or 'parallelism.data_parallel_shard_degree = 1'}) needs "
+            f"{layout.ranks} ranks, and there are {ranks}. Change NGPU, or the layout."
+        )
+    else:
+        fault = next(_faults(layout, shape, seq_lens), "")
+    if fault:
+        nearest = sorted(
+            possible_layouts(config, shape, ranks), key=lambda other: _distance(layout, other)
+        )
+        lines = [f"  {other.flags(settings)}  # {other}" for other in nearest[:3]]
         raise UserError(
-            f"parallelism.data_parallel_replicate_degree = {replicate} does not divide the "
-            f"{ranks} ranks. Use {one_of(divisors(ranks))}."
+            "\n".join([fault, f"The nearest layouts that work on {ranks} ranks:", *lines])
         )
-    if shard not in (-1, ranks // replicate):
-        raise UserError(
-            f"parallelism.data_parallel_shard_degree = {shard} needs {shard * replicate} ranks, "
-            f"and there are {ranks}. Set it to -1, or change NGPU."
-        )
-    shard, expert = ranks // replicate, config.expert_parallel_degree if shape.moe_layers else 1
-    if shape.num_experts % expert or shard % expert:
-        whose = (
-            f"the model's {shape.num_experts} experts"
-            if shape.num_experts % expert
-            else f"the {shard} ranks that share a copy of the model"
-        )
-        raise UserError(
-            f"parallelism.expert_parallel_degree = {expert} does not divide {whose}.\n"
-            f"On {ranks} ranks, use {one_of(divisors(math.gcd(shape.num_experts, shard)))}."
-        )
-    return Layout(replicate, shard, expert)
+    return layout
 
 
-def plan_batching(config: Training, layout: Layout) -> Batching:
-    """Split a step's rows. The microbatch shrinks if that is the only way to keep their number."""
-    rows = config.global_batch_size
+def possible_layouts(config: Config, shape: Shape, ranks: int) -> Iterator[Layout]:
+    heads = divisors(math.gcd(ranks, shape.n_heads))
+    experts = divisors(math.gcd(ranks, shape.num_experts)) if shape.moe_layers else [1]
+    for pipeline, tensor, context in itertools.product(divisors(ranks), heads, heads):
+        data, rest = divmod(ranks, pipeline * tensor * context)
+        for replicate, expert in itertools.product([] if rest else divisors(data), experts):
+            if pipeline > shape.n_layers:
+                return
+            stages = _stages(config.parallelism, shape, pipeline)
+            layout = Layout(replicate, data // replicate, expert, tensor, context, pipeline, stages)
+            if not any(_faults(layout, shape, _seq_lens(config))):
+                yield layout
+
+
+def _distance(a: Layout, b: Layout) -> float:
+    return sum(
+        abs(math.log(getattr(a, kind) / getattr(b, kind))) * (0.1 if kind == "shard" else 1)
+        for kind in KEYS
+    )
+
+
+def _seq_lens(config: Config) -> dict[str, int]:
+    lengths = {"training.seq_len": config.training.seq_len}
+    return lengths | (
+        {"validation.seq_len": config.validation.seq_len} if config.validation.enable else {}
+    )
+
+
+def _stages(config: Parallelism, shape: Shape, pipeline: int) -> int:
+    name = config.pipeline_parallel_schedule
+    interleaved = SCHEDULES.get(name.lower().replace("_", ""))
+    if interleaved is None and config.pipeline_parallel_degree > 1:
+        zero_bubble = any(part in name.lower() for part in ("zero", "zb", "dualpipe"))
+        why = (
+            "would run the hand-written backward of the experts and the loss twice"
+            if zero_bubble
+            else "is not supported"
+        )
+        raise UserError(
+            f'parallelism.pipeline_parallel_schedule = "{name}" {why}. Use "1F1B" or "Interleaved1F1B".'
+        )
+    if not interleaved or pipeline == 1:
+        return pipeline
+    layers = config.pipeline_parallel_layers_per_stage
+    return pipeline * max(2, shape.n_layers // (layers * pipeline) if layers else 2)
+
+
+def _faults(layout: Layout, shape: Shape, seq_lens: dict[str, int]) -> Iterator[str]:
+    shared = shape.num_shared_experts * shape.moe_inter_dim
+    must_divide = [
+        ("expert", layout.expert, shape.num_experts, "the model's {} experts"),
+        (
+            "expert",
+            layout.expert,
+            layout.shard * layout.sequence,
+            "the {} ranks that share a copy of a layer",
+        ),
+        ("tensor", layout.tensor, shape.kv_heads, "the model's {} key-value heads"),
+        (
+            "tensor",
+            layout.tensor,
+            math.gcd(shape.hidden_dim, shared),
+            "the feed-forwards' widths (multiples of {})",
+        ),
+        ("context", layout.context, shape.n_heads // layout.tensor, "the {} heads on each rank"),
+        *(
+            ("tensor", layout.tensor, n // layout.context, f"the {{}} tokens of {key} on each rank")
+            for key, n in seq_lens.items()
+        ),
+        *(("context", layout.context, n, f"{key} = {{}}") for key, n in seq_lens.items()),
+    ]
+    for kind, degree, number, what in must_divide:
+        if number % degree:
+            yield f"parallelism.{KEYS[kind]} = {degree} does not divide {what.format(number)}."
+    if layout.stages > shape.n_layers:
+        yield (
+            f"parallelism.pipeline_parallel_degree = {layout.pipeline} makes {layout.stages} "
+            f"stages, and the model has {shape.n_layers} layers."
+        )
+
+
+def plan_batching(config: Config, layout: Layout) -> Batching:
+    """Split a step's rows. The local batch shrinks if that is the only way to keep their number."""
+    training, rows = config.training, config.training.global_batch_size
     if rows == -1:
-        rows = config.local_batch_size * layout.data
+        rows = training.local_batch_size * layout.data
     if rows % layout.data:
         raise UserError(
             f"training.global_batch_size = {rows} cannot be split over {layout.data} data-parallel "
             f"ranks. Use {one_of(divisors(rows)[-8:])} ranks, or a multiple of {layout.data} rows."
         )
     each = rows // layout.data
-    microbatch = max(n for n in divisors(each) if n <= config.local_batch_size)
-    return Batching(rows, microbatch, each // microbatch)
+    local = max(n for n in divisors(each) if n <= training.local_batch_size)
+    if layout.pipeline == 1:
+        return Batching(rows, local, each // local)
+    microbatch = config.parallelism.pipeline_parallel_microbatch_size
+    count, rest = divmod(local, microbatch)
+    if (
+        rest
+        or count < layout.pipeline
+        or (layout.stages > layout.pipeline and count % (count // layout.pipeline))
+    ):
+        raise UserError(
+            f"a local batch of {local} rows cannot fill {layout.pipeline} pipeline ranks with "
+            f"parallelism.pipeline_parallel_microbatch_size = {microbatch}. Make "
+            "training.local_batch_size, and the step's rows per rank, a multiple of "
+            f"{microbatch * layout.pipeline}."
+        )
+    return Batching(rows, microbatch, each // microbatch, count)

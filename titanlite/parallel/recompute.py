@@ -11,6 +11,7 @@ from titanlite.config.schema import ActivationCheckpoint
 from titanlite.nn.decoder import Decoder
 from titanlite.ops.flash import SDPA_OPS
 from titanlite.ops.quantized_linear import SCALED_MM
+from titanlite.parallel.collectives import SCATTER_OP
 from titanlite.parallel.exchange import SIZES_OP, TRANSFER_OPS
 
 # Kept in every mode: a recomputed score can differ in its last bit, and so could the choice.
@@ -18,6 +19,7 @@ ROUTING = [torch.ops.titanlite.choose_experts.default, SIZES_OP]
 COSTLY = [
     *SDPA_OPS,
     *TRANSFER_OPS,
+    SCATTER_OP,
     SCALED_MM,
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
@@ -26,16 +28,22 @@ COSTLY = [
 ]
 
 
+def recomputed_layers(model: Decoder, config: ActivationCheckpoint) -> list[int]:
+    """The layers that are recomputed in whole or in part."""
+    option = config.selective_ac_option
+    every = int(option) if config.mode == "selective" and option.isdecimal() else 1
+    return [layer for layer in model.blocks if config.mode != "none" and (layer + 1) % every == 0]
+
+
 def apply_recompute(model: Decoder, config: ActivationCheckpoint) -> None:
-    if config.mode == "none":
-        return
-    option = "1" if config.mode == "full" else config.selective_ac_option
-    for layer, block in model.blocks.items():
+    option = config.selective_ac_option if config.mode == "selective" else None
+    for layer in recomputed_layers(model, config):
+        block = model.blocks[layer]
         if option == "experts":
             block.bulk.run = _recomputed(block.bulk.run, keep=())
         elif option == "op":
             block.run = _recomputed(block.run, keep=(*ROUTING, *COSTLY))
-        elif (layer + 1) % int(option) == 0:
+        else:
             block.run = _recomputed(block.run, keep=tuple(ROUTING) if block.sparse else ())
 
 

@@ -60,11 +60,3 @@ def locate(tensor: Tensor) -> tuple[Tensor, Region]:
         tensor.shape, tensor.device_mesh, tensor.placements
     )
     return local(tensor), tuple(slice(a, a + n) for a, n in zip(starts, sizes, strict=True))
-
-
-def is_first_copy(tensor: Tensor) -> bool:
-    """True on exactly one of the ranks that hold each shard, so a sum counts every value once."""
-    if not isinstance(tensor, DTensor):
-        return True
-    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=True)
-    return all(index == 0 for index, placement in places if placement.is_replicate())

@@ -24,8 +24,9 @@ class Stopwatch:
             # In an all-to-all the quick ranks wait for the slow one, and would seem as slow.
             if not block.sparse or isinstance(block.moe.dispatcher, InPlace):
                 block.run = self._timed(block.run)
-        model.output.register_forward_pre_hook(self._mark)
-        model.output.register_forward_hook(self._mark)
+        if model.output is not None:
+            model.output.register_forward_pre_hook(self._mark)
+            model.output.register_forward_hook(self._mark)
 
     def take(self) -> float:
         """The seconds since the last call. After a host read, this does not wait."""

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from titanlite.config.schema import Comm
 from titanlite.errors import UserError
@@ -64,26 +66,72 @@ class World:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout, self.device = layout, device
         self.rank = dist.get_rank()
-        self.data_rank = self.rank
+        self.stage_ranks = layout.data * layout.sequence
+        self.pipeline_rank, in_stage = divmod(self.rank, self.stage_ranks)
+        self.data_rank, self.sequence_rank = divmod(in_stage, layout.sequence)
         self.groups: list[Any] = [dist.group.WORLD]
-        self.fsdp_mesh = self._sharding(self._mesh(replicate=layout.replicate, shard=layout.shard))
-        self.expert_fsdp_mesh, self.expert_mesh = self.fsdp_mesh, None
-        if layout.expert > 1:
-            # Experts come last, so the all-to-all is among neighbouring ranks: within a node.
-            mesh = self._mesh(replicate=layout.replicate, shard=-1, expert=layout.expert)
-            self.expert_fsdp_mesh, self.expert_mesh = self._sharding(mesh), mesh["expert"]
+
+        # FSDP shards a weight over all the ranks that would otherwise hold the same part of it.
+        whole = self._mesh(shard=-1)
+        self.pipeline_mesh = whole["pipeline"] if layout.pipeline > 1 else None
+        self.whole_fsdp_mesh = self._sharding(whole)
+        self.fsdp_mesh, self.tensor_mesh = self._with_split("tensor", layout.tensor)
+        self.expert_fsdp_mesh, self.expert_mesh = self._with_split("expert", layout.expert)
+        self.sequence_mesh = self._with_split("sequence", layout.sequence)[1]
+        self.context_mesh = (
+            self._mesh(shard=-1, context=layout.context, tensor=layout.tensor)["context"]
+            if layout.context > 1
+            else None
+        )
+        self.pipeline_ends = None
+        if layout.pipeline > 1:
+            ends = [
+                [rank, rank + layout.ranks - self.stage_ranks] for rank in range(self.stage_ranks)
+            ]
+            self.pipeline_ends = dist.new_subgroups_by_enumeration(ends)[0]
         self.stopwatch = Stopwatch(device.type == "cuda")
         self.patient = self.new_patient_group()
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
         """Arrange all ranks in a grid. One size may be -1."""
+        sizes = {"pipeline": self.layout.pipeline, "replicate": self.layout.replicate, **sizes}
         shape = torch.empty(self.layout.ranks, device="meta").view(*sizes.values()).shape
         mesh = init_device_mesh(self.device.type, tuple(shape), mesh_dim_names=tuple(sizes))
         self.groups += [group for group in mesh.get_all_groups() if group not in self.groups]
         return mesh
 
+    def _with_split(self, kind: str, degree: int) -> tuple[DeviceMesh, DeviceMesh | None]:
+        """The mesh to shard over, and that of `kind`: neighbouring ranks, so within a node if it fits."""
+        if degree == 1:
+            return self.whole_fsdp_mesh, None
+        mesh = self._mesh(shard=-1, **{kind: degree})
+        return self._sharding(mesh), mesh[kind]
+
     def _sharding(self, mesh: DeviceMesh) -> DeviceMesh:
         return mesh["replicate", "shard"] if self.layout.replicate > 1 else mesh["shard"]
+
+    def own_tokens(self, rows: Tensor) -> Tensor:
+        """This rank's run of each row of [batch, seq]."""
+        return rows.chunk(self.layout.sequence, 1)[self.sequence_rank]
+
+    def own_positions(self, positions: Tensor) -> Tensor:
+        """Those of the tokens that attention sees, which tensor parallelism has gathered."""
+        return positions.chunk(self.layout.context, 1)[self.sequence_rank // self.layout.tensor]
+
+    def is_whole_in_tensor_group(self, tensor: Tensor) -> bool:
+        """True of a block's weights that tensor parallelism does not split, such as its norms."""
+        return isinstance(tensor, DTensor) and tensor.device_mesh.size() < self.stage_ranks
+
+    def holds_first_copy(self, name: str, tensor: Tensor) -> bool:
+        """True on exactly one of the ranks that hold each shard, so a sum counts every value once."""
+        if not isinstance(tensor, DTensor):
+            return True
+        if name == "tok_embeddings.weight" and self.pipeline_rank > 0:
+            return False
+        if self.is_whole_in_tensor_group(tensor) and self.sequence_rank % self.layout.tensor:
+            return False
+        places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=True)
+        return all(index == 0 for index, placement in places if placement.is_replicate())
 
     def new_patient_group(self) -> Any:
         """Waiting for a slow disk must not count as a hang, so it has groups with no real deadline."""

@@ -87,13 +87,18 @@ def _explaining_memory(config: Config) -> Iterator[None]:
 def check(config: Config, place: Place) -> Layout:
     """Refuse a job that cannot run, before it allocates anything or waits for another rank."""
     shape = resolve(config.model)[1]
-    layout = plan_layout(config.parallelism, shape, place.ranks)
-    plan_batching(config.training, layout)
+    layout = plan_layout(config, shape, place.ranks)
+    plan_batching(config, layout)
 
     if config.compile.enable:
         check_compiler(config.compile.backend, place.device, "compile.enable")
     parameters = cost(shape, config.training.seq_len).parameters
-    needed = parameters * 4 * (4 if config.training.dtype == "float32" else 2) / layout.shard
+    needed = (
+        parameters
+        * 4
+        * (4 if config.training.dtype == "float32" else 2)
+        / (layout.ranks / layout.replicate)
+    )
     device = place.device
     if device.type == "cuda" and not config.training.enable_cpu_offload:
         available, where = total_memory(device), "each GPU has"

@@ -102,7 +102,7 @@ def launch_ranks(words: list[str]) -> int:
         raise UserError(f"NGPU={local_ranks}, but only {gpus} GPUs are visible. Lower NGPU.")
     nodes, joining = _nodes(config.comm.init_timeout_seconds)
     shape = resolve(config.model)[1]
-    plan_batching(config.training, plan_layout(config.parallelism, shape, nodes * local_ranks))
+    plan_batching(config, plan_layout(config, shape, nodes * local_ranks))
     if not gpus:
         log.info("No GPU is visible, so this runs on the CPU, as %d gloo process(es).", local_ranks)
     if local_ranks > 1:
@@ -115,6 +115,7 @@ def launch_ranks(words: list[str]) -> int:
     options = [*joining, f"--nproc-per-node={local_ranks}"]
     # On a signal torchrun allows its ranks 30 seconds, so it is left only those that mean "now".
     options.append("--signals-to-handle=SIGHUP,SIGQUIT")
+    os.environ["TITANLITE_LAUNCHER_PID"] = str(os.getpid())  # See die_with_launcher.
     asked_to_stop = _forward_stop_signals()
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "--", "titanlite.train", *words]))

@@ -31,7 +31,7 @@ class Position(NamedTuple):
 class Feed:
     def __init__(self, config: Config, world: World, start: Position) -> None:
         self.world, self.start, self.seq_len = world, start, config.training.seq_len
-        self.batching = plan_batching(config.training, world.layout)
+        self.batching = plan_batching(config, world.layout)
         # Rank 0 fetches and tokenizes while the others wait, with no deadline. They then find it done.
         world.on_first(lambda: self._open(config))
         world.on_each(lambda: self._open(config) if world.rank else None)
@@ -94,6 +94,7 @@ class Feed:
             held_out = HeldOut(opened.parts, settings.seq_len, rows)
         if not held_out.rows:
             raise UserError(
-                "there is no text to validate on. Raise training.holdout, or set validation.dataset_path."
+                "there is no text to validate on. Raise training.holdout, or set "
+                "validation.dataset_path."
             )
         return held_out

@@ -150,5 +150,5 @@ def _give_up(step: int, trainee: Trainee, saver: Saver) -> None:
         f"{skips} steps in a row were skipped, so the run stops with the weights of step "
         f"{step - skips}.{saved}\n"
         "Look at the data, lower optimizer.lr, go back with checkpoint.load_step, or raise "
-        "training.max_skipped_steps."
+        "training.max_skipped_steps or training.spike_factor."
     )

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from titanlite.nn.context import Tally
-from titanlite.parallel.shards import is_first_copy, local
+from titanlite.parallel.shards import local
 from titanlite.train.report import Report
 from titanlite.train.trainee import Trainee
 
@@ -76,7 +76,7 @@ def _gradient_sums(trainee: Trainee) -> tuple[Tensor, Tensor]:
     gradients = {
         name: local(p.grad)
         for name, p in parameters.items()
-        if p.grad is not None and is_first_copy(p)
+        if p.grad is not None and trainee.world.holds_first_copy(name, p)
     }
     gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
     zero = torch.zeros((), device=next(trainee.model.parameters()).device)

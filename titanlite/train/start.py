@@ -39,7 +39,7 @@ def settle(config: Config, world: World) -> Config:
         )
 
     settled = {
-        "training.global_batch_size": plan_batching(config.training, world.layout).rows,
+        "training.global_batch_size": plan_batching(config, world.layout).rows,
         "training.mixed_precision_param": str(compute_dtype(config, world.device)).removeprefix(
             "torch."
         ),
@@ -72,10 +72,8 @@ def announce(config: Config, trainee: Trainee, feed: Feed) -> Rates:
     )
     for line in feed.corpus.describe():
         log.info("Data: %s", line)
-    if batching.microbatch != training.local_batch_size:
-        log.warning(
-            f"training.local_batch_size is lowered to {batching.microbatch} to keep that global batch."
-        )
+    if (local := batching.microbatch * batching.per_round) != training.local_batch_size:
+        log.warning(f"training.local_batch_size is lowered to {local} to keep that global batch.")
     if device.type == "cpu" and dtype == torch.bfloat16:
         slowdown = matmul_rate(device, torch.float32) / rates.peak_flops
         if slowdown > 2:

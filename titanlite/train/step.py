@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
 from titanlite.data.loader import Batch, Microbatch
-from titanlite.nn.context import Context, Tally
+from titanlite.nn.context import Context, Inputs, Tally
 from titanlite.train.measure import Measured, measure
 from titanlite.train.report import Report
 from titanlite.train.trainee import Trainee
@@ -38,12 +37,10 @@ def forward_backward(
 ) -> Measured:
     """Leave the step's reduced gradients on the parameters, and its numbers on the device."""
     tally = Tally()
-    total = torch.zeros((), dtype=torch.float64, device=trainee.world.device)
-    for microbatch in batch.microbatches:
-        loss = forward(trainee, microbatch.to(trainee.world.device), batch, tally, exact_dispatch)
-        loss.backward()
-        total += loss.detach()
-    return measure(trainee, total, tally, notes)
+    microbatches = [
+        inputs(trainee, part, batch, tally, exact_dispatch) for part in batch.microbatches
+    ]
+    return measure(trainee, trainee.runner.train(microbatches), tally, notes)
 
 
 def update(trainee: Trainee, measured: Measured, lr: float, gradient_scale: float) -> None:
@@ -52,12 +49,17 @@ def update(trainee: Trainee, measured: Measured, lr: float, gradient_scale: floa
         router.rebalance(measured.counts(layer))
 
 
-def forward(
+def inputs(
     trainee: Trainee, part: Microbatch, batch: Batch, tally: Tally, exact_dispatch: bool
-) -> Tensor:
+) -> Inputs:
+    """This rank's tokens of a microbatch, on its device."""
+    world = trainee.world
+    tokens, labels, positions, documents = part.to(world.device)
+    if positions is None:
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
     # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
     weights = 1 / batch.tokens, 1 / batch.rows
     context = Context(
-        trainee.kernels, part.positions, part.documents, *weights, tally, exact_dispatch
+        trainee.kernels, world.own_positions(positions), documents, *weights, tally, exact_dispatch
     )
-    return trainee.model(part.tokens, part.labels, context)
+    return Inputs(world.own_tokens(tokens), world.own_tokens(labels), context)

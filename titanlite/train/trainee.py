@@ -12,7 +12,7 @@ from titanlite.nn.init import initialize
 from titanlite.nn.lora import add_adapters, is_adapter
 from titanlite.nn.router import Balancing
 from titanlite.ops.kernels import Kernels
-from titanlite.parallel.apply import apply
+from titanlite.parallel.apply import Runner, apply
 from titanlite.parallel.shards import locate
 from titanlite.parallel.world import World
 from titanlite.train.guard import Guard
@@ -26,6 +26,8 @@ DEFAULT_BALANCING = 1e-3
 @dataclass(frozen=True)
 class Trainee:
     model: Decoder
+    """This rank's modules, under their names in the whole model."""
+    runner: Runner
     optimizer: Adam
     world: World
     kernels: Kernels
@@ -89,8 +91,9 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
         add_adapters(model, config.lora, master)
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
-    apply(model, config, world, dtype, offload)
-    model.to_empty(device="cpu" if offload else device)
+    runner = apply(model, config, world, dtype, offload)
+    for stage in runner.stages:
+        stage.to_empty(device="cpu" if offload else device)
     for router in model.routers.values():
         router.expert_bias = router.expert_bias.to(device)
     # Without `initialise` the caller loads the weights, and only new adapters are left to fill.
@@ -99,6 +102,7 @@ def build_trainee(config: Config, world: World, initialise: bool = True) -> Trai
     )
     return Trainee(
         model,
+        runner,
         Adam(model, config.optimizer),
         world,
         kernels,

@@ -7,9 +7,8 @@ import torch.distributed as dist
 
 from titanlite.data.loader import Batch
 from titanlite.nn.context import Tally
-from titanlite.parallel.fsdp import reshard
 from titanlite.train.feed import Feed
-from titanlite.train.step import forward
+from titanlite.train.step import inputs
 from titanlite.train.trainee import Trainee
 
 
@@ -22,17 +21,14 @@ def validate(trainee: Trainee, feed: Feed, batch_size: int) -> dict[str, float]:
     for first in range(0, text.rows, batch_size * world.layout.data):
         first += world.data_rank * batch_size
         part = text.microbatch(range(first, first + batch_size), feed.eos)
-        loss += forward(
-            trainee,
-            part.to(world.device),
-            Batch([part], rows=1, tokens=1),
-            Tally(),
-            exact_dispatch=True,
-        )
+        summed = Batch([part], rows=1, tokens=1)
+        loss += trainee.runner.evaluate(inputs(trainee, part, summed, Tally(), exact_dispatch=True))
+        if world.sequence_rank or world.pipeline_rank:
+            continue  # Another rank counts these rows' tokens.
         labels = part.labels[part.labels >= 0].numpy()
         tokens += len(labels)
         text_bytes += feed.tokenizer.byte_count(labels) if feed.tokenizer_fits else 0
-    reshard(trainee.model)
+    trainee.runner.reshard()
 
     sums = torch.stack([loss, loss.new_tensor(tokens), loss.new_tensor(text_bytes)])
     dist.all_reduce(sums)

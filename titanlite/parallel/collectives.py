@@ -1,0 +1,97 @@
+"""Collectives along a dimension, each with its gradient.
+
+PyTorch's functional collectives, which compile and can be kept by activation checkpointing, have
+no public name (2.11 to 2.13). They are named here and nowhere else.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed._functional_collectives  # Registers the ops' fake kernels.
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+ops = torch.ops._c10d_functional
+
+
+class Group(NamedTuple):
+    """A process group as plain values, which torch.compile can hold."""
+
+    name: str
+    size: int
+    rank: int
+
+    @staticmethod
+    def of(mesh: DeviceMesh) -> "Group":
+        return Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
+
+
+def _join(stacked: Tensor, size: int, dim: int) -> Tensor:
+    """From the ranks' parts one after another to the same parts side by side along `dim`."""
+    return stacked.unflatten(0, (size, -1)).movedim(0, dim).flatten(dim, dim + 1).contiguous()
+
+
+def _stack(x: Tensor, size: int, dim: int) -> Tensor:
+    return x.unflatten(dim, (size, -1)).movedim(dim, 0).flatten(0, 1).contiguous()
+
+
+def _gather(x: Tensor, name: str, size: int) -> Tensor:
+    return _join(ops.wait_tensor(ops.all_gather_into_tensor(x.contiguous(), size, name)), size, 1)
+
+
+def _scatter(x: Tensor, name: str, size: int) -> Tensor:
+    return ops.wait_tensor(ops.reduce_scatter_tensor(_stack(x, size, 1), "sum", size, name))
+
+
+def _swap(x: Tensor, name: str, size: int, split: int, join: int) -> Tensor:
+    sizes = [len(x)] * size
+    return _join(
+        ops.wait_tensor(ops.all_to_all_single(_stack(x, size, split), sizes, sizes, name)),
+        size,
+        join,
+    )
+
+
+class _AlongSequence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str, size: int, gathers: bool) -> Tensor:
+        ctx.group, ctx.gathers = (name, size), gathers
+        return (_gather if gathers else _scatter)(x, name, size)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return (_scatter if ctx.gathers else _gather)(grad, *ctx.group), None, None, None
+
+
+class _Swap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str, size: int, split: int, join: int) -> Tensor:
+        ctx.reverse = name, size, join, split
+        return _swap(x, name, size, split, join)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _swap(grad, *ctx.reverse), None, None, None, None
+
+
+def gather_sequence(x: Tensor, group: Group) -> Tensor:
+    """Join the ranks' runs of tokens, in [batch, seq, ...]."""
+    return _AlongSequence.apply(x, group.name, group.size, True)
+
+
+def scatter_sequence(x: Tensor, group: Group) -> Tensor:
+    """Sum over the ranks, and keep this rank's run of tokens."""
+    return _AlongSequence.apply(x, group.name, group.size, False)
+
+
+def swap(x: Tensor, group: Group, split: int, join: int) -> Tensor:
+    """Trade a split along `join` for a split along `split`."""
+    return _Swap.apply(x, group.name, group.size, split, join)
+
+
+def total(x: Tensor, group: Group) -> Tensor:
+    """Sum a tensor that needs no gradient."""
+    return ops.wait_tensor(ops.all_reduce(x, "sum", group.name))
+
+
+SCATTER_OP = ops.reduce_scatter_tensor.default

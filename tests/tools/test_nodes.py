@@ -30,8 +30,10 @@ for node in 0 1; do
     tasks+=($!)
 done
 trap 'kill -USR1 "${tasks[@]}"' USR1
-until wait; do :; done
-wait "${tasks[0]}" && wait "${tasks[1]}"
+for task in "${tasks[@]}"; do
+    while kill -0 "$task" 2>/dev/null; do wait "$task"; done
+    wait "$task" || exit
+done
 """
 
 

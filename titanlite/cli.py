@@ -4,6 +4,7 @@ Imports are inside the commands, so that `--help` and a typo answer without load
 """
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,7 +13,15 @@ from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
 from titanlite.errors import UserError
 from titanlite.output import configure_logging, report_error, say_once
+from titanlite.tools.plan.cards import CARDS
 
+CARD_FIGURES = {
+    "memory_gib": "memory",
+    "tflops": "bf16 rate",
+    "node_gb_s": "GB/s within a node",
+    "network_gb_s": "GB/s to other nodes",
+    "gpus_per_node": "8 to a node",
+}
 Command = Callable[[argparse.Namespace], int | None]
 
 
@@ -76,6 +85,19 @@ def _generate(args: argparse.Namespace) -> None:
         args.compile,
         args.cuda_graphs,
     )
+
+
+def _plan(args: argparse.Namespace) -> None:
+    config = load_config(None, args.overrides)
+    figures = {
+        field: getattr(args, field) for field in CARD_FIGURES if getattr(args, field) is not None
+    }
+    if not all(0 < figure < float("inf") for figure in figures.values()):
+        raise UserError("the card's figures should be positive.")
+    card = dataclasses.replace(CARDS[args.gpu], **figures)
+    from titanlite.tools.plan.command import plan_command
+
+    plan_command(config, args.gpus, card, args.search, args.json)
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -194,6 +216,20 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--cuda-graphs", action="store_true", help="and record it as a CUDA graph"
     )
+
+    plan = add("plan", _plan, "Say whether a job fits and what it costs, without a GPU.", True)
+    plan.add_argument("--gpus", type=_positive, required=True, metavar="N", help="in the whole job")
+    plan.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100", help="default: h100")
+    plan.add_argument("--search", action="store_true", help="rank the settings that fit")
+    plan.add_argument("--json", action="store_true", help="print one JSON object")
+    for field, meaning in CARD_FIGURES.items():
+        kind = _positive if field == "gpus_per_node" else float
+        plan.add_argument(
+            f"--{field.replace('_', '-')}",
+            type=kind,
+            metavar="X",
+            help=f"in place of the card's {meaning}",
+        )
 
     add("doctor", _doctor, "Check this machine's fast paths against their references.")
     return parser

@@ -268,8 +268,9 @@ def trace_on_256_fake_ranks(words):
     with contextlib.ExitStack() as stack:
         # Sharding reads the mesh's own tensor, so tensors turn fake only when it is done.
         def apply_then_fake(*args):
-            apply(*args)
+            runner = apply(*args)
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+            return runner
 
         with mock.patch("titanlite.train.trainee.apply", apply_then_fake):
             trainee = build_trainee(config, world, initialise=False)

@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -22,6 +23,8 @@ pools = {}
 def serve(rank, size, store, inbox, outbox):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # With more ranks than cores, gloo's threads spin on each other.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     timeout = timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
     while True:
@@ -42,6 +45,9 @@ def stop(size):
 
 def on_ranks(size, function, *args, **kwargs):
     """Return each rank's `function(*args, **kwargs)`. It must be a module-level function."""
+    # Every job leaves process groups behind, and each of those keeps threads.
+    if size in pools and psutil.Process(pools[size][0][0].pid).num_threads() > 150:
+        stop(size)
     if size not in pools:
         store = tempfile.mkdtemp() + "/store"
         inboxes, outbox = [context.Queue() for _ in range(size)], context.Queue()

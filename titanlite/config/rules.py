@@ -80,7 +80,10 @@ def idle_keys(
                 "profiling.save_memory_snapshot_folder",
             ],
         ),
-        "there is one rank": (ranks == 1, ["comm.", "metrics.save_for_all_ranks"]),
+        "there is one rank": (
+            ranks == 1,
+            ["comm.init", "comm.train", "metrics.save_for_all_ranks"],
+        ),
         "activation_checkpoint.mode is not selective": (
             config.activation_checkpoint.mode != "selective",
             ["activation_checkpoint.selective_ac_option"],

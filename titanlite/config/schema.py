@@ -351,6 +351,8 @@ class Profiling(Section):
 
 
 class Comm(Section):
+    mode: Literal["default", "fake_backend"] = "default"
+    """With fake_backend, torchtitan's dry run, print the job's plan instead of training."""
     init_timeout_seconds: PositiveInt = 300
     """How long ranks wait for each other until the first step is done."""
     train_timeout_seconds: PositiveInt = 100

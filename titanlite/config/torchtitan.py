@@ -128,7 +128,6 @@ LACKING: dict[str, Any] = {
     "checkpoint.exclude_from_loading": [],
     "checkpoint.interval_type": "steps",
     "checkpoint.create_seed_checkpoint": False,
-    "comm.mode": "default",
     "memory_estimation.enable": False,
     "fault_tolerance.enable": False,
     "fault_tolerance.process_group": "gloo",

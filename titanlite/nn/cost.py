@@ -32,6 +32,14 @@ def _used(shape: Shape, name: str, size: torch.Size) -> int:
     return size.numel() // shape.num_experts * shape.top_k if ".experts." in name else size.numel()
 
 
+def layer_parameters(shape: Shape) -> list[int]:
+    layers = [0] * shape.n_layers
+    for name, size in _sizes(shape.model_dump_json()).items():
+        if name.startswith("layers."):
+            layers[int(name.split(".")[1])] += size.numel()
+    return layers
+
+
 def layer_costs(shape: Shape, seq_len: int, tokens: int) -> tuple[int, list[int], int]:
     """FLOPs a token of the embedding, of each layer and of the loss, in microbatches of `tokens`.
 

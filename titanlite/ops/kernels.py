@@ -30,14 +30,9 @@ def choose_kernels(
         return Kernels(int((workspace_mib or 32) * MIB), "cpu_flash")
     # Each block of the loss reads and writes the whole fp32 gradient of the output weight. A GPU
     # needs about a thousand rows a block to hide that behind the matmuls.
-    has_flash = (
-        device.type != "cuda"
-        or not torch.cuda.is_available()
-        or torch.cuda.get_device_capability(device)[0] >= 8
-    )
     return Kernels(
         int((workspace_mib or 1024) * MIB),
-        "flash" if has_flash and dtype.itemsize == 2 else "matmul",
+        "flash" if dtype.itemsize == 2 else "matmul",
     )
 
 

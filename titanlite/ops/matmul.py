@@ -6,15 +6,20 @@ import torch
 from torch import Tensor
 
 
+def _upcasts(a: Tensor) -> bool:
+    """A CPU has no out_dtype. A fake tensor stands for a GPU's, whatever device it names."""
+    if a.dtype == torch.float32 or a.device.type != "cpu":
+        return a.dtype == torch.float32
+    return torch.compiler.is_compiling() or a.untyped_storage().device.type != "meta"
+
+
 def mm_fp32(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype == torch.float32 or a.device.type == "cpu":  # A CPU has no out_dtype.
-        return a.float() @ b.float()
-    return torch.mm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float() if _upcasts(a) else torch.mm(a, b, out_dtype=torch.float32)
 
 
 def add_mm_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add `a @ b` to the fp32 `total`, with no temporary of its size."""
-    if a.dtype == torch.float32 or a.device.type == "cpu":
+    if _upcasts(a):
         total.addmm_(a.float(), b.float())
     else:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)

@@ -4,8 +4,9 @@ Quantise, pipeline split, tensor, context, expert, recompute, compile, FSDP.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from titanlite.config.schema import Config
 from titanlite.nn.context import Inputs
 from titanlite.nn.converters import convert
 from titanlite.nn.decoder import Decoder
+from titanlite.ops.kernels import Kernels
 from titanlite.parallel.collectives import Group
 from titanlite.parallel.compile import apply_compile
 from titanlite.parallel.context import apply_context_parallel, balance_whole_rows
@@ -27,6 +29,14 @@ from titanlite.parallel.tensor import apply_tensor_parallel, sum_whole_gradients
 from titanlite.parallel.world import World
 
 log = logging.getLogger(__name__)
+
+
+class Rehearsal(NamedTuple):
+    """How `titanlite plan` takes a GPU's path on fake CPU tensors."""
+
+    kernels: Kernels
+    wrap: Callable[[Callable[..., Any], bool], Callable[..., Any]]
+    """Wraps a block's work, inside FSDP's hooks. It is told whether the block is recomputed."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +73,24 @@ class Runner:
 
 
 def apply(
-    model: Decoder, config: Config, world: World, dtype: torch.dtype, offload: bool
+    model: Decoder,
+    config: Config,
+    world: World,
+    dtype: torch.dtype,
+    offload: bool,
+    rehearsal: Rehearsal | None = None,
 ) -> Runner:
     """Change a model on the meta device, in place, into this rank's part, computing in `dtype`."""
     layout, seq_len = world.layout, config.training.seq_len
     if config.model.converters:
-        emulate = config.quantize.emulate or world.device.type == "cpu"
+        on_cpu = (
+            rehearsal.kernels.attention == "cpu_flash" if rehearsal else world.device.type == "cpu"
+        )
+        emulate = config.quantize.emulate or on_cpu
         for line in convert(model, config.model.converters, config.quantize, emulate):
             log.info(line)
     if layout.pipeline == 1:
-        _apply_to_stage(model, config, world, dtype, offload)
+        _apply_to_stage(model, config, world, dtype, offload, rehearsal)
         return Runner([model], world, None)
 
     batching = plan_batching(config, layout)
@@ -82,17 +100,21 @@ def apply(
     log.info("Layers in each pipeline stage: %s", ", ".join(str(len(cut)) for cut in cuts))
     stages = split_stages(model, cuts, layout, world.pipeline_rank)
     for stage in stages.values():
-        _apply_to_stage(stage, config, world, dtype, offload)
+        _apply_to_stage(stage, config, world, dtype, offload, rehearsal)
     return Runner(list(stages.values()), world, Pipeline(stages, world, batching, seq_len, dtype))
 
 
 def _apply_to_stage(
-    model: Decoder, config: Config, world: World, dtype: torch.dtype, offload: bool
+    model: Decoder,
+    config: Config,
+    world: World,
+    dtype: torch.dtype,
+    offload: bool,
+    rehearsal: Rehearsal | None,
 ) -> None:
+    recomputed = recomputed_layers(model, config.activation_checkpoint)
     if world.tensor_mesh is not None:
-        apply_tensor_parallel(
-            model, world.tensor_mesh, recomputed_layers(model, config.activation_checkpoint)
-        )
+        apply_tensor_parallel(model, world.tensor_mesh, recomputed)
     if world.context_mesh is not None:
         apply_context_parallel(model, Group.of(world.context_mesh))
     if world.sequence_mesh is not None:
@@ -102,8 +124,10 @@ def _apply_to_stage(
     apply_recompute(model, config.activation_checkpoint)
     if config.compile.enable and "model" in config.compile.components:
         apply_compile(model, config.compile.backend)
-    for block in model.blocks.values():
+    for layer, block in model.blocks.items():
         unwrap_shards(block)
+        if rehearsal:
+            block.run = rehearsal.wrap(block.run, layer in recomputed)
     if world.layout.ranks > 1:
         world.stopwatch.attach(model)
     # FSDP also does the casting and offloading. With none of the three, it would only copy.

@@ -88,7 +88,7 @@ class Pipeline:
         hidden = torch.empty(*own, self.dim, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         # With the shapes given, the library runs no extra pass to find them.
-        parts = [
+        parts: list[Any] = [
             PipelineStage(
                 module, stage, self.last + 1, world.device,
                 input_args=hidden if stage else tokens,
@@ -102,11 +102,14 @@ class Pipeline:
             if len(parts) == 1
             else ScheduleInterleaved1F1B(parts, self.per_round, **options)
         )
+        # NCCL must have its communicator before the first batch of sends, which not all ranks join.
+        dist.all_reduce(torch.zeros(1, device=world.device), group=self.group)
         for module in stages.values():
             module.register_forward_pre_hook(self._look_up, prepend=True, with_kwargs=True)
 
     def _look_up(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         """The library can only cut tensors by rows, so it is given each microbatch's number."""
+        self.world.forwards += 1
         if "number" not in kwargs:
             return None
         _tokens, labels, context = self.round[int(kwargs["number"][0])]

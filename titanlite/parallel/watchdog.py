@@ -97,9 +97,9 @@ class Watchdog:
             self.store.add(mine, FINISHED)
 
     def _watch(self) -> None:
-        seen = self._progress()
+        seen = self._progress(), self.world.forwards
         while not self.closed.wait(POLL_SECONDS):
-            if (now := self._progress()) != seen:
+            if (now := (self._progress(), self.world.forwards)) != seen:
                 seen, self.moved = now, time.monotonic()
             elif self.patient:
                 self.moved = max(self.moved, self.heard)

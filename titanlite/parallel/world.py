@@ -90,11 +90,14 @@ class World:
             ]
             self.pipeline_ends = dist.new_subgroups_by_enumeration(ends)[0]
         self.stopwatch = Stopwatch(device.type == "cuda")
+        self.forwards = 0
+        """Through pipeline stages. It shows progress, since NCCL does not count sends."""
         self.patient = self.new_patient_group()
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
         """Arrange all ranks in a grid. One size may be -1."""
-        sizes = {"pipeline": self.layout.pipeline, "replicate": self.layout.replicate, **sizes}
+        outer = {"pipeline": self.layout.pipeline, "replicate": self.layout.replicate}
+        sizes = {kind: size for kind, size in outer.items() if size > 1} | sizes
         shape = torch.empty(self.layout.ranks, device="meta").view(*sizes.values()).shape
         mesh = init_device_mesh(self.device.type, tuple(shape), mesh_dim_names=tuple(sizes))
         self.groups += [group for group in mesh.get_all_groups() if group not in self.groups]
@@ -135,7 +138,8 @@ class World:
 
     def new_patient_group(self) -> Any:
         """Waiting for a slow disk must not count as a hang, so it has groups with no real deadline."""
-        return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        backend = "fake" if dist.get_backend() == "fake" else "gloo"
+        return dist.new_group(backend=backend, timeout=timedelta(days=7))
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, however long the others take."""
@@ -175,13 +179,21 @@ def process_group(place: Place, comm: Comm) -> Iterator[None]:
         yield
         return
     timeout = timedelta(seconds=comm.init_timeout_seconds)
-    dist.init_process_group(
-        "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo",
-        rank=place.rank,
-        world_size=place.ranks,
-        store=dist.HashStore() if place.ranks == 1 else _join_store(place, timeout),
-        timeout=timeout,
-    )
+    try:
+        dist.init_process_group(
+            "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo",
+            rank=place.rank,
+            world_size=place.ranks,
+            store=dist.HashStore() if place.ranks == 1 else _join_store(place, timeout),
+            timeout=timeout,
+        )
+    except RuntimeError as error:
+        raise UserError(
+            f"the {place.ranks} ranks did not all meet at "
+            f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')} "
+            f"within comm.init_timeout_seconds ({str(error).splitlines()[0][:120]}). Check that "
+            "each has started and can reach it."
+        ) from None
     failed = True
     try:
         yield
@@ -209,13 +221,6 @@ def _join_store(place: Place, timeout: timedelta) -> dist.Store:
         raise UserError(
             "several ranks need MASTER_ADDR and MASTER_PORT. Set them, or use run_train.sh."
         )
-    try:
-        store, _, _ = next(dist.rendezvous("env://", place.rank, place.ranks, timeout=timeout))
-    except dist.DistError:
-        raise UserError(
-            f"the {place.ranks} ranks did not all meet at "
-            f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']} "
-            "within comm.init_timeout_seconds. Check that each has started and can reach it."
-        ) from None
+    store, _, _ = next(dist.rendezvous("env://", place.rank, place.ranks, timeout=timeout))
     # torchrun's store outlives a restart, with the dead ranks' addresses still in it.
     return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -11,15 +11,17 @@ import torch
 
 from titanlite.config import keys
 from titanlite.config.schema import Config
-from titanlite.errors import RunFailure, UserError
+from titanlite.errors import RunFailure
 from titanlite.models import resolve
-from titanlite.nn.cost import cost
 from titanlite.ops.compiler import check_compiler
 from titanlite.parallel.agreement import check_agreement
 from titanlite.parallel.layout import Layout, plan_batching, plan_layout
 from titanlite.parallel.world import Place, World, process_group
 from titanlite.tools.generate import Sampling, generate
-from titanlite.train.device import GIB, determinism, total_memory
+from titanlite.tools.plan.cards import CARDS
+from titanlite.tools.plan.startup import REMEDY, check_state_fits, check_step_fits
+from titanlite.tools.torchrun import number
+from titanlite.train.device import determinism, device_name
 from titanlite.train.loop import train
 from titanlite.train.records import run_folder, versions
 from titanlite.train.stopping import die_with_launcher
@@ -29,16 +31,35 @@ SAMPLE_TOKENS = 200
 
 def launch(config: Config) -> Path:
     place = Place.from_environment()
+    if config.comm.mode == "fake_backend":
+        if place.rank == 0:
+            _dry_run(config, place)
+        return run_folder(config)
     die_with_launcher()
-    with determinism(config.debug), _explaining_memory(config):
+    with determinism(config.debug):
         layout = check(config, place)
         with process_group(place, config.comm):
             check_agreement(keys.flatten({"version": versions(), **config.model_dump()}))
-            complete = train(config, World(layout, place.device))
+            world = World(layout, place.device)
+            planned = world.on_first(lambda: check_step_fits(config, layout, place))
+            with _explaining_memory(config, planned):
+                complete = train(config, world)
     saved = config.checkpoint.enable and not config.checkpoint.load_only
     if complete and saved and config.job.sample_prompt and place.rank == 0:
         _show_sample(run_folder(config), config.job.sample_prompt, config.debug.seed)
     return run_folder(config)
+
+
+def _dry_run(config: Config, place: Place) -> None:
+    """Plan for the GPUs that NGPU and NNODES ask for, of the kind that is here if it is known."""
+    from titanlite.tools.plan.command import plan_command
+
+    asked = number("NGPU", torch.cuda.device_count() or 1, least=1) * number("NNODES", 1, least=1)
+    here = device_name(place.device).lower().replace(" ", "")
+    card = next((card for name, card in CARDS.items() if name in here), CARDS["h100"])
+    plan_command(
+        config, place.ranks if place.ranks > 1 else asked, card, searching=False, as_json=False
+    )
 
 
 def _show_sample(folder: Path, prompt: str, seed: int) -> None:
@@ -59,7 +80,7 @@ def _show_sample(folder: Path, prompt: str, seed: int) -> None:
 
 
 @contextlib.contextmanager
-def _explaining_memory(config: Config) -> Iterator[None]:
+def _explaining_memory(config: Config, planned: str | None) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -80,6 +101,7 @@ def _explaining_memory(config: Config) -> Iterator[None]:
             "use more GPUs, or training.enable_cpu_offload": True,
         }
         lines = [f"- {line}" for line, applies in advice.items() if applies]
+        lines += [f"The plan was as follows. {planned}", REMEDY] if planned else []
         first = ". ".join(str(error).split(". ")[:2])[:200]
         raise RunFailure("\n".join([f"out of memory ({first}). To use less:", *lines])) from None
 
@@ -92,24 +114,5 @@ def check(config: Config, place: Place) -> Layout:
 
     if config.compile.enable:
         check_compiler(config.compile.backend, place.device, "compile.enable")
-    parameters = cost(shape, config.training.seq_len).parameters
-    needed = (
-        parameters
-        * 4
-        * (4 if config.training.dtype == "float32" else 2)
-        / (layout.ranks / layout.replicate)
-    )
-    device = place.device
-    if device.type == "cuda" and not config.training.enable_cpu_offload:
-        available, where = total_memory(device), "each GPU has"
-    else:
-        available = total_memory(torch.device("cpu")) // place.local_ranks
-        where = "this machine's memory gives each rank"
-    if needed > available:
-        raise UserError(
-            f"{config.model.name} {config.model.flavor} does not fit. Its {parameters:,} parameters "
-            f"need {needed / GIB:,.1f} GiB a rank on {place.ranks} for weights, gradients and "
-            f"optimizer state alone, and {where} {available / GIB:,.1f} GiB.\n"
-            "Use more GPUs, a smaller model.flavor, or fewer model.args.n_layers."
-        )
+    check_state_fits(config, layout, place)
     return layout

@@ -24,5 +24,9 @@ def load(stored: Stored, dtype: torch.dtype, device: torch.device | str) -> Deco
 def load_for_inference(stored: Stored, dtype: str | None) -> Decoder:
     """On the GPU in bf16 if there is one, and otherwise on the CPU in fp32."""
     on_gpu = torch.cuda.is_available()
-    chosen = getattr(torch, dtype or ("bfloat16" if on_gpu else "float32"))
+    chosen = getattr(
+        torch,
+        dtype
+        or ("bfloat16" if on_gpu and torch.cuda.get_device_capability() >= (8, 0) else "float32"),
+    )
     return load(stored, chosen, "cuda" if on_gpu else "cpu").requires_grad_(False)

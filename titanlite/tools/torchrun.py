@@ -84,8 +84,12 @@ def _forward_stop_signals() -> threading.Event:
 def launch_ranks(words: list[str]) -> int:
     if file := os.environ.get("CONFIG_FILE"):
         words = [f"--job.config_file={file}", *words]
+    if mode := os.environ.get("COMM_MODE"):
+        words = [f"--comm.mode={mode}", *words]
     logging.getLogger("titanlite").setLevel(logging.ERROR)  # Rank 0 gives the config's notices.
     config = load_config(None, words)
+    if config.comm.mode == "fake_backend":
+        os.execv(sys.executable, [sys.executable, "-m", "titanlite.train", *words])
     configure_logging()
 
     import torch

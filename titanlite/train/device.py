@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import platform
+import re
 import resource
 import sys
 import time
@@ -45,7 +46,11 @@ def synchronize(device: torch.device) -> None:
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The rate that MFU is a share of: the card's data sheet if it is known, else a measurement."""
-    known = [rate for name, rate in PEAK_TFLOPS.items() if name in device_name(device)]
+    known = [
+        rate
+        for name, rate in PEAK_TFLOPS.items()
+        if re.search(rf"{name}(?!\d| Laptop)", device_name(device))
+    ]
     return known[0] * 1e12 if known and dtype == torch.bfloat16 else matmul_rate(device, dtype)
 
 

@@ -5,6 +5,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from titanlite.config.schema import Config
 from titanlite.data.loader import prefetched
@@ -29,56 +30,63 @@ from titanlite.train.validation import validate
 log = logging.getLogger(__name__)
 
 
+class Run(NamedTuple):
+    config: Config
+    """With what was left open settled."""
+    trainee: Trainee
+    feed: Feed
+    saver: Saver
+    metrics: Metrics
+
+
 def train(config: Config, world: World) -> bool:
     """Run the job. Returns whether it has reached its last step."""
     folder, minutes = records.run_folder(config), config.job.time_limit_minutes
     deadline = time.monotonic() + 60 * minutes if minutes else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(records.claimed(folder, world))
-        origin = Origin(config, world)
-        config = settle(origin.with_global_batch(config), world)
-        feed = origin.open_feed(config)
-        check_agreement(
-            {f"data ({key})": value for key, value in data_identity(config, feed).items()}
-        )
-        done = origin.position.step
-        if done >= config.training.steps:
-            log.info(
-                "The run in %s is already at step %d. To go on, raise training.steps. To start "
-                "afresh, change job.dump_folder.",
-                folder,
-                done,
-            )
+        watchdog = stack.enter_context(Watchdog(world, config.comm.init_timeout_seconds))
+        with watchdog.paused():
+            run = _start(config, world, stack)
+        if run is None:
             return True
-
-        trainee = build_trainee(config, world, initialise=origin.weights is None)
-        saver = stack.enter_context(Saver(config, trainee, feed, origin.lora))
-        world.on_each(lambda: origin.load(config, trainee))
-        if saver.enabled:
-            world.on_first(origin.clear_later_checkpoints)
-        continues = origin.in_place and saver.enabled
-        world.on_first(
-            lambda: records.rewind(folder, done) if continues else records.set_aside(folder, config)
-        )
-        metrics = stack.enter_context(
-            Metrics(config, world, announce(config, trainee, feed), done + 1)
-        )
         wants_stop = stack.enter_context(stopping.stop_requests(deadline))
-        last = _run_steps(config, trainee, feed, saver, metrics, wants_stop)
+        last = _run_steps(run, watchdog, wants_stop)
     if last == config.training.steps:
         log.info("Training is complete. The run's records are in %s.", folder)
     return last == config.training.steps
 
 
-def _run_steps(
-    config: Config,
-    trainee: Trainee,
-    feed: Feed,
-    saver: Saver,
-    metrics: Metrics,
-    wants_stop: Callable[[], int],
-) -> int:
+def _start(config: Config, world: World, stack: contextlib.ExitStack) -> Run | None:
+    """Make everything ready for the next step. Returns nothing if no step is left."""
+    folder, origin = records.run_folder(config), Origin(config, world)
+    config = settle(origin.with_global_batch(config), world)
+    feed = origin.open_feed(config)
+    check_agreement({f"data ({key})": value for key, value in data_identity(config, feed).items()})
+    done = origin.position.step
+    if done >= config.training.steps:
+        log.info(
+            f"The run in {folder} is already at step {done}. To go on, raise training.steps. To "
+            "start afresh, change job.dump_folder."
+        )
+        return None
+
+    trainee = build_trainee(config, world, initialise=origin.weights is None)
+    saver = stack.enter_context(Saver(config, trainee, feed, origin.lora))
+    world.on_each(lambda: origin.load(config, trainee))
+    if saver.enabled:
+        world.on_first(origin.clear_later_checkpoints)
+    if origin.in_place and saver.enabled:
+        world.on_first(lambda: records.rewind(folder, done))
+    else:
+        world.on_first(lambda: records.set_aside(folder, config))
+    metrics = Metrics(config, world, announce(config, trainee, feed), done + 1)
+    return Run(config, trainee, feed, saver, stack.enter_context(metrics))
+
+
+def _run_steps(run: Run, watchdog: Watchdog, wants_stop: Callable[[], int]) -> int:
     """Returns the last step taken."""
+    config, trainee, feed, saver, metrics = run
     world, training = trainee.world, config.training
     steps = range(feed.start.step + 1, training.steps + 1)
     busy_s = 0.0
@@ -86,7 +94,6 @@ def _run_steps(
         profiling(config.profiling, records.run_folder(config), world, feed.start.step) as profile,
         prefetched(feed.batch, steps, pin=world.device.type == "cuda") as batches,
         manual_gc(),
-        Watchdog(world, config.comm.init_timeout_seconds) as watchdog,
     ):
         for step in steps:
             start = time.perf_counter()

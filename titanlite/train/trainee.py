@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from titanlite.config.schema import Config
+from titanlite.errors import UserError
 from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
 from titanlite.nn.lora import add_adapters, is_adapter
 from titanlite.nn.router import Balancing
 from titanlite.ops.kernels import Kernels
-from titanlite.parallel.apply import Runner, apply
+from titanlite.parallel.apply import Rehearsal, Runner, apply
 from titanlite.parallel.shards import locate
 from titanlite.parallel.world import World
 from titanlite.train.guard import Guard
@@ -57,8 +58,14 @@ class Trainee:
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    # Many CPUs have no bf16 instructions, and run it up to 100 times slower than fp32.
-    default = config.training.dtype if device.type == "cpu" else "bfloat16"
+    # Many CPUs have no bf16 instructions, and run it up to 100 times slower than fp32. Nor have
+    # the cards before sm_80, on which PyTorch refuses some of its matmuls.
+    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    default = config.training.dtype if device.type == "cpu" or old_card else "bfloat16"
+    if old_card and (config.training.mixed_precision_param or default) == "bfloat16":
+        raise UserError(
+            "this card has no bfloat16. Remove training.dtype and training.mixed_precision_param."
+        )
     return getattr(torch, config.training.mixed_precision_param or default)
 
 
@@ -75,31 +82,33 @@ def balancing(config: Config) -> Balancing:
     )
 
 
-def build_trainee(config: Config, world: World, initialise: bool = True) -> Trainee:
+def build_trainee(
+    config: Config, world: World, initialise: bool = True, rehearsal: Rehearsal | None = None
+) -> Trainee:
     device = world.device
     dtype = compute_dtype(config, device)
     offload = config.training.enable_cpu_offload and device.type == "cuda"
     shape = resolve(config.model)[1]
-    kernels = select_kernels(config, shape, world, dtype)
+    kernels = rehearsal.kernels if rehearsal else select_kernels(config, shape, world, dtype)
     with torch.device("meta"):
         model = Decoder(shape, balancing(config))
     master = getattr(torch, config.training.dtype)
-    model.cast_parameters(
-        dtype if config.lora.rank else master
-    )  # Frozen weights need no master copy.
+    # Frozen weights need no master copy.
+    model.cast_parameters(dtype if config.lora.rank else master)
     if config.lora.rank:
         add_adapters(model, config.lora, master)
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
-    runner = apply(model, config, world, dtype, offload)
+    runner = apply(model, config, world, dtype, offload, rehearsal)
     for stage in runner.stages:
         stage.to_empty(device="cpu" if offload else device)
     for router in model.routers.values():
         router.expert_bias = router.expert_bias.to(device)
-    # Without `initialise` the caller loads the weights, and only new adapters are left to fill.
-    initialize(
-        model, config.debug.seed, device, locate, lambda name: initialise or is_adapter(name)
-    )
+    if not rehearsal:
+        # Without `initialise` the caller loads the weights, and only new adapters are left to fill.
+        initialize(
+            model, config.debug.seed, device, locate, lambda name: initialise or is_adapter(name)
+        )
     return Trainee(
         model,
         runner,

@@ -1,0 +1,1 @@
+"""`titanlite plan`: what a job needs, from a trace of its real step on fake tensors."""

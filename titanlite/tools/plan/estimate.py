@@ -1,0 +1,143 @@
+"""From the traces of a job's ranks to what it needs of the hardware."""
+
+import collections
+from dataclasses import dataclass
+
+import torch
+
+from titanlite.config import keys
+from titanlite.config.schema import Config
+from titanlite.models import resolve
+from titanlite.nn.cost import cost, layer_parameters
+from titanlite.ops.kernels import choose_kernels
+from titanlite.parallel.layout import Batching, Layout, plan_batching
+from titanlite.parallel.pipeline import balance
+from titanlite.tools.plan.cards import Card
+from titanlite.tools.plan.counts import FLOPS, FLOPS_8, Transfer
+from titanlite.tools.plan.meter import Usage
+from titanlite.tools.plan.trace import trace
+from titanlite.train.device import GIB
+from titanlite.train.trainee import compute_dtype
+
+CPU = "cpu"
+FRAGMENTATION = 0.08
+CUDA_GIB, NCCL_GIB = 1, 2
+ON_HOST = ("weights", "gradients", "optimizer")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Memory and traffic are in bytes, for one GPU. Its fields are the keys of `--json`."""
+
+    card: Card
+    gpus: int
+    layout: Layout
+    batching: Batching
+    parameters: int
+    active_parameters: int
+    worst_rank: int
+    memory: dict[str, int]
+    peak_tensor_bytes: int
+    allowance_bytes: int
+    fits: bool
+    flops_per_step: int
+    sent_within_node: dict[str, int]
+    sent_across_nodes: dict[str, int]
+    step_seconds_lower_bound: float
+    serial_seconds: float
+    """Compute and all traffic one after another, at full rate. Layouts are ranked by it."""
+    checkpoint_bytes: int
+
+
+def estimate(config: Config, layout: Layout, card: Card) -> Plan:
+    device = torch.device("cpu" if card.name == CPU else "meta")
+    dtype = compute_dtype(config, device)
+    config = keys.updated(
+        config, {"training.mixed_precision_param": str(dtype).removeprefix("torch.")}
+    )
+    shape, batching = resolve(config.model)[1], plan_batching(config, layout)
+    # PyTorch's kernels. The Triton ones need no more memory.
+    kernels = choose_kernels(device, dtype, config.training.workspace_mib)
+    usages = {
+        rank: trace(config, layout, rank, kernels)
+        for rank in _telling_ranks(config, layout, batching)
+    }
+
+    offloaded = ON_HOST if config.training.enable_cpu_offload and card.name != CPU else ()
+    memories = {
+        rank: {kind: 0 if kind in offloaded else size for kind, size in usage.parts.items()}
+        for rank, usage in usages.items()
+    }
+    worst = max(memories, key=lambda rank: sum(memories[rank].values()))
+    peak = sum(memories[worst].values())
+    allowance = int(
+        FRAGMENTATION * peak + GIB * (CUDA_GIB + NCCL_GIB * (layout.ranks > 1 and card.name != CPU))
+    )
+
+    seconds = {rank: _compute_seconds(usage, card) for rank, usage in usages.items()}
+    busiest = max(seconds, key=seconds.__getitem__)
+    within, across = _traffic(usages[busiest], busiest, card)
+    # A pipeline fills and drains once a round.
+    bubble = (
+        min(seconds.values())
+        * (layout.pipeline - 1)
+        * layout.pipeline
+        / (layout.stages * batching.per_round)
+    )
+    links = within.total() / card.node_gb_s / 1e9, across.total() / card.network_gb_s / 1e9
+    size, state = cost(shape, config.training.seq_len), usages[worst].parts["optimizer"]
+    saved = size.parameters * (4 if config.training.dtype == "float32" else 2) * 3
+    return Plan(
+        card=card,
+        gpus=layout.ranks,
+        layout=layout,
+        batching=batching,
+        parameters=size.parameters,
+        active_parameters=size.active_parameters,
+        worst_rank=worst,
+        memory=memories[worst],
+        peak_tensor_bytes=peak,
+        allowance_bytes=allowance,
+        fits=peak + allowance <= card.memory_gib * GIB,
+        flops_per_step=usages[busiest].work[FLOPS] + usages[busiest].work[FLOPS_8],
+        sent_within_node=dict(+within),
+        sent_across_nodes=dict(+across),
+        step_seconds_lower_bound=max(seconds[busiest], min(seconds.values()) + bubble, *links),
+        serial_seconds=seconds[busiest] + bubble + sum(links),
+        checkpoint_bytes=state * 3 // 2 * layout.ranks // layout.replicate
+        if config.lora.rank
+        else saved,
+    )
+
+
+def _telling_ranks(config: Config, layout: Layout, batching: Batching) -> list[int]:
+    """Ranks differ only by pipeline stage. One of these has the most to hold, or to compute."""
+    if layout.pipeline == 1:
+        return [0]
+    shape, seq_len = resolve(config.model)[1], config.training.seq_len
+    cuts = balance(shape, seq_len, batching.microbatch * seq_len // layout.sequence, layout.stages)
+    sizes, ranks = layer_parameters(shape), range(layout.pipeline)
+    held = [[layer for cut in cuts[rank :: layout.pipeline] for layer in cut] for rank in ranks]
+    most_weights = max(ranks, key=lambda rank: sum(sizes[layer] for layer in held[rank]))
+    most_in_flight = max(ranks, key=lambda rank: len(held[rank]) * (layout.stages - rank))
+    return [
+        rank * layout.ranks // layout.pipeline
+        for rank in sorted({0, ranks[-1], most_weights, most_in_flight})
+    ]
+
+
+def _compute_seconds(usage: Usage, card: Card) -> float:
+    return (usage.work[FLOPS] + usage.work[FLOPS_8] / (1 + card.has_fp8)) / card.tflops / 1e12
+
+
+def _traffic(
+    usage: Usage, rank: int, card: Card
+) -> tuple[collections.Counter[str], collections.Counter[str]]:
+    within: collections.Counter[str] = collections.Counter()
+    across: collections.Counter[str] = collections.Counter()
+    for transfer, size in usage.work.items():
+        if isinstance(transfer, Transfer):
+            far = round(size * transfer.share_across_nodes(rank, card.gpus_per_node))
+            within[transfer.kind] += size - far
+            across[transfer.kind] += far
+    return within, across

@@ -1,0 +1,87 @@
+"""Traces one rank's real training step. Nothing here knows what a model is made of."""
+
+import collections
+import contextlib
+import dataclasses
+import gc
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from titanlite.config import keys
+from titanlite.config.schema import Config
+from titanlite.data.loader import Batch, to_microbatch
+from titanlite.models import resolve
+from titanlite.ops.kernels import Kernels
+from titanlite.parallel.apply import Rehearsal
+from titanlite.parallel.layout import Layout, plan_batching
+from titanlite.parallel.shards import local
+from titanlite.parallel.world import World
+from titanlite.tools.plan.meter import Meter, Usage, fake_ranks
+from titanlite.tools.plan.replay import Replayer
+from titanlite.train.device import manual_gc
+from titanlite.train.step import forward_backward
+from titanlite.train.trainee import build_trainee
+
+
+def trace(config: Config, layout: Layout, rank: int, kernels: Kernels) -> Usage:
+    """Return the rank's peak memory, and its work in a whole step. Needs no process group yet."""
+    # A compiled block needs at most what it needs eagerly. Exact dispatch has no sizes to trace.
+    config = keys.updated(
+        config,
+        {
+            "compile.enable": False,
+            "parallelism.expert_dispatch": "static",
+            "debug.deterministic": False,
+        },
+    )
+    shape, batching, seq_len = (
+        resolve(config.model)[1],
+        plan_batching(config, layout),
+        config.training.seq_len,
+    )
+    meter = Meter(pairs=batching.microbatch * seq_len // layout.sequence * shape.top_k)
+    rows = np.zeros((batching.microbatch, seq_len + 1), np.int64)
+    microbatch = to_microbatch(rows, eos=1 if shape.mask_documents else None)
+    batch = Batch([microbatch] * batching.per_round, batching.rows, batching.rows * seq_len)
+    rounds = batching.accumulation // batching.per_round
+
+    with fake_ranks(rank, layout.ranks), manual_gc(), _quiet():
+        world = World(layout, torch.device("cpu"))
+        with meter:
+            with meter.allocating("weights"):
+                trainee = build_trainee(
+                    config, world, rehearsal=Rehearsal(kernels, Replayer(meter).wrap)
+                )
+            for moment in (
+                *trainee.optimizer.exp_avg.values(),
+                *trainee.optimizer.exp_avg_sq.values(),
+            ):
+                meter.relabel(local(moment), "optimizer")
+            gc.collect(1)
+            meter.usage = Usage()
+            # From the second round on, the earlier ones' gradients are there from the start.
+            for _ in range(min(rounds, 2)):
+                meter.usage.work.clear()
+                forward_backward(trainee, batch, {})
+            each_round = meter.usage.work.copy()
+            # What a step does once, such as the report's all-reduce, is what no microbatch leaves.
+            meter.usage.work.clear()
+            forward_backward(trainee, batch._replace(microbatches=[]), {})
+            once = meter.usage.work.copy()
+            trainee.optimizer.step(1.0, 1.0)
+    work = collections.Counter(
+        {key: (n - once[key]) * rounds + once[key] for key, n in each_round.items()}
+    )
+    return dataclasses.replace(meter.usage, work=work)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

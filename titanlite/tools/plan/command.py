@@ -65,10 +65,7 @@ def describe(config: Config, plan: Plan) -> str:
         near, far = (
             _size(sent.get(kind, 0)) for sent in (plan.sent_within_node, plan.sent_across_nodes)
         )
-        lines.append(
-            "  "
-            f"{kind:<17}{_size(plan.sent_within_node.get(kind, 0)):>17}{_size(plan.sent_across_nodes.get(kind, 0)):>17}"
-        )
+        lines.append(f"  {kind:<17}{near:>17}{far:>17}")
     return "\n".join(
         [
             *lines,

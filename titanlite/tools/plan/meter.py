@@ -5,6 +5,7 @@ It leans on private parts of PyTorch (2.11 to 2.13): fake tensors, and the bodie
 
 import collections
 import contextlib
+import gc
 import sys
 import weakref
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._guards import active_fake_mode
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
@@ -44,6 +46,12 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_describe, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
 class Meter(TorchDispatchMode):
     """Small tensors of indices stay real, because meshes and pipeline schedules read theirs."""
 
@@ -56,6 +64,7 @@ class Meter(TorchDispatchMode):
         self.kind: str | None = None
         self.counting = True
         self.storages: dict[int, list[Any]] = {}
+        self.results: dict[Any, Any] = {}
         self.resizable: set[int] = set()
         self.sizes: collections.Counter[str] = collections.Counter()
 
@@ -97,6 +106,8 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented
+        if active_fake_mode() is not None:  # A DTensor is working out a shape, on whole tensors.
+            return func(*args, **kwargs)
         if self.counting:
             self.usage.work.update(counts.flops(func, args, self.pairs))
         self.usage.work.update(counts.traffic(func, args))
@@ -110,7 +121,8 @@ class Meter(TorchDispatchMode):
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
         out = self._run(func, args, kwargs)
-        if sum(map(self._track, _tensors(out))):
+        # Looking is slow, and a tiny tensor cannot move the peak.
+        if sum(map(self._track, _tensors(out))) > self.usage.peak // 4096:
             self.touch()
         return out
 
@@ -133,6 +145,24 @@ class Meter(TorchDispatchMode):
                 return args[0] if func._schema.returns else None
             if "out" in kwargs and func._schema.is_mutable:
                 return kwargs["out"] if func._schema.returns else None
+        # Most calls repeat an earlier one, and making its result again is far quicker than asking.
+        repeatable = func.namespace == "aten" and not func.is_view and not func._schema.is_mutable
+        key = (func, _describe(args), _describe(tuple(kwargs.items()))) if repeatable else None
+        if (known := self.results.get(key)) is not None:
+            data = torch.empty_strided(known[0], known[1], dtype=known[2], device="meta")
+            return FakeTensor(self.fake, data, torch.device("cpu"))
+        out = self._infer(func, args, kwargs)
+        gc.collect(0)  # Fake tensors leave reference cycles that real ones do not.
+        if (
+            key is not None
+            and isinstance(out, FakeTensor)
+            and out.device.type == "cpu"
+            and id(out.untyped_storage()) not in self.storages
+        ):
+            self.results[key] = out.shape, out.stride(), out.dtype
+        return out
+
+    def _infer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self.fake:
             if func is aten._grouped_mm.default:  # Its fake kernel knows only bf16.
                 a, b = args[:2]
@@ -141,11 +171,12 @@ class Meter(TorchDispatchMode):
                 return args[0].new_empty((len(args[0]), args[1].shape[1]), dtype=args[2])
             return func(*args, **kwargs)
 
-    def _track(self, tensor: Tensor) -> bool:
+    def _track(self, tensor: Tensor) -> int:
+        """Returns the bytes that are new."""
         storage = tensor.untyped_storage()
         key = id(storage)
         if key in self.storages or (tensor.is_meta and not isinstance(tensor, FakeTensor)):
-            return False
+            return 0
         kind = self.kind or _kind_by_caller()
         self.storages[key] = [
             weakref.ref(storage, lambda _: self._free(key)),
@@ -155,7 +186,7 @@ class Meter(TorchDispatchMode):
         self.sizes[kind] += storage.nbytes()
         if kind == "gathered weights" or (self.kind is None and tensor.dim() == 3):
             self.resizable.add(key)
-        return True
+        return storage.nbytes()
 
     def _free(self, key: int) -> None:
         _, size, kind = self.storages.pop(key)

@@ -29,7 +29,9 @@ def cross_entropy_kernel(
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top), 0)
         top = new_top
     lse = top + tl.log(total)
-    tl.store(losses + row, lse - tl.load(logits + label))
+    # A label outside the vocabulary gives a NaN loss, and reads no other row.
+    picked = tl.load(logits + label, mask=(label >= 0) & (label < N), other=float("nan"))
+    tl.store(losses + row, lse - picked)
     if grad is not None:
         for first in range(0, N, BN):
             columns = first + tl.arange(0, BN)

@@ -13,6 +13,9 @@ from titanlite.ops.triton.launch import Launch, architecture, launch, tile
 
 Tiles = Callable[[str, int, int, torch.dtype], dict[str, int]]
 
+LANES = 256
+"""Up to this many experts share one binary, so the start-up check runs the one that trains."""
+
 
 class TritonMatmuls:
     def __init__(self, work: Work, run: Launch = launch, tiles: Tiles | None = None) -> None:
@@ -20,16 +23,16 @@ class TritonMatmuls:
         self.ends, self.rows = work.order.ends, len(work.tokens)
         self.tiles = tiles or (lambda *key: tile(architecture(self.ends.device), *key))
 
-    def _by_rows(
-        self, kernel: Any, arguments: tuple[Any, ...], n: int, k: int, **constants: Any
-    ) -> None:
+    def _by_rows(self, kernel: Any, arguments: tuple[Any, ...], n: int, **constants: Any) -> None:
         experts = len(self.ends)
         grid = (cdiv(self.rows, constants["BM"]) + experts) * cdiv(n, constants["BN"])
-        sizes = {"N": n, "K": k, "EXPERTS": experts, "LANES": max(2, next_power_of_2(experts))}
-        self.run(kernel, (grid,), arguments, sizes | constants)
+        lanes = max(LANES, next_power_of_2(experts))
+        self.run(kernel, (grid,), (*arguments, experts), {"LANES": lanes, **constants})
 
     def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
         work, hidden, dim = self.work, w13.shape[1] // 2, x.shape[1]
+        if dim % 8 or hidden % 8:
+            raise ValueError(f"the widths {dim} and {hidden} must be multiples of 8")
         pre, weighted = x.new_empty(self.rows, 2 * hidden), x.new_empty(self.rows, hidden)
         bias = None if b13 is None else b13.contiguous()
         arguments = (
@@ -42,39 +45,30 @@ class TritonMatmuls:
             pre,
             weighted,
         )
-        self._by_rows(
-            matmul.up_kernel,
-            arguments,
-            hidden,
-            dim,
-            LIMIT=work.limit,
-            **self.tiles("up", hidden, dim, x.dtype),
-        )
+        constants = {"N": hidden, "K": dim, "LIMIT": work.limit}
+        tiles = self.tiles("up", hidden, dim, x.dtype)
+        self._by_rows(matmul.up_kernel, arguments, hidden, **constants, **tiles)
         return pre, weighted
 
     def down(self, rows: Tensor, weight: Tensor) -> Tensor:
         slots = self.work.order.slots.contiguous()
         _, k, dim = weight.shape
         out = rows.new_empty(len(slots), dim)
+        strides = dict(zip(("EXPERT_STRIDE", "K_STRIDE", "N_STRIDE"), weight.stride(), strict=True))
+        tiles = self.tiles("down", dim, k, rows.dtype)
+        tokens_each = 128 if rows.is_cpu else 4  # The interpreter's time goes by programs.
         for columns in self.work.column_blocks:
-            part, n = weight[..., columns], columns.stop - columns.start
+            n = columns.stop - columns.start
             products = rows.new_empty(self.rows, n)
-            self._by_rows(
-                matmul.down_kernel,
-                (rows, part, self.ends, products, *part.stride()),
-                n,
-                k,
-                **self.tiles("down", dim, k, rows.dtype),
-            )
-            block = min(1024, next_power_of_2(n))
-            constants = {"N": n, "TOP_K": slots.shape[1], "EXPERTS": len(self.ends), "BN": block}
+            arguments = rows, weight[..., columns], self.ends, products, n // 8
+            self._by_rows(matmul.down_kernel, arguments, n, K=k, **strides, **tiles)
             self.run(
                 sums.combine_kernel,
-                (len(slots), cdiv(n, block)),
-                (products, slots, self.ends, out[:, columns], dim),
-                constants,
+                (cdiv(len(slots), tokens_each), cdiv(n, 256)),
+                (products, slots, self.ends, out[:, columns], len(slots), n // 8, len(self.ends)),
+                {"OUT_STRIDE": dim, "TOP_K": slots.shape[1], "BM": tokens_each, "BN": 256},
             )
-            del products
+            del products, arguments
         return out
 
     def back(self, grad: Tensor, w2: Tensor, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,7 +87,8 @@ class TritonMatmuls:
             weighted,
             parts,
         )
-        self._by_rows(matmul.back_kernel, arguments, hidden, dim, LIMIT=work.limit, **tiles)
+        constants = {"N": hidden, "K": dim, "LIMIT": work.limit}
+        self._by_rows(matmul.back_kernel, arguments, hidden, **constants, **tiles)
         return grad_pre, parts.sum(1), weighted
 
     def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:

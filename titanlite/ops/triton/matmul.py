@@ -4,33 +4,37 @@ import triton
 import triton.language as tl
 
 from titanlite.ops import swiglu
+from titanlite.ops.triton.loops import loaded_range
 
 ALPHA = tl.constexpr(swiglu.ALPHA)
+BAND = tl.constexpr(8)
+"""Programs go down this many row tiles before moving across, so that they share weights in L2."""
 
 
 @triton.jit
 def _tile(
     ends: tl.tensor,
-    N: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    experts: tl.tensor,
+    across: tl.tensor,
     LANES: tl.constexpr,
     BM: tl.constexpr,
-    BN: tl.constexpr,
 ):
-    """This program's expert, its rows and columns, and where the expert's rows stop.
+    """This program's expert, its rows, which of `across` column tiles, and where the rows stop.
 
-    The grid has room for a partial tile of every expert. Spare programs get the expert `EXPERTS`.
+    The grid has room for a partial tile of every expert. Spare programs get the expert `experts`.
     """
-    tile, column_tile = tl.program_id(0) // tl.cdiv(N, BN), tl.program_id(0) % tl.cdiv(N, BN)
+    top, within = tl.program_id(0) // (BAND * across) * BAND, tl.program_id(0) % (BAND * across)
+    height = tl.minimum(tl.num_programs(0) // across - top, BAND)
+    tile = top + within % height
     lane = tl.arange(0, LANES)
-    stops = tl.load(ends + lane, mask=lane < EXPERTS, other=0)
-    starts = tl.load(ends + lane - 1, mask=(lane > 0) & (lane < EXPERTS), other=0)
+    stops = tl.load(ends + lane, mask=lane < experts, other=0)
+    starts = tl.load(ends + lane - 1, mask=(lane > 0) & (lane < experts), other=0)
     tiles = (stops - starts + BM - 1) // BM
     through = tl.cumsum(tiles, 0)
-    expert = tl.sum(((through <= tile) & (lane < EXPERTS)).to(tl.int32), 0)
+    expert = tl.sum(((through <= tile) & (lane < experts)).to(tl.int32), 0)
     first = tl.sum(tl.where(lane == expert, starts + (tile - through + tiles) * BM, 0), 0)
-    stop = tl.sum(tl.where(lane == expert, stops, 0), 0)
-    return expert.to(tl.int64), first + tl.arange(0, BM), column_tile * BN + tl.arange(0, BN), stop
+    stop = tl.load(ends + expert, mask=expert < experts, other=0)
+    return expert.to(tl.int64), first + tl.arange(0, BM), within // height, stop
 
 
 @triton.jit
@@ -68,6 +72,20 @@ def _product(
 
 
 @triton.jit
+def _halves(tile: tl.tensor):
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _quarters(tile: tl.tensor):
+    """Cut the columns in four. An epilogue on a whole tile at once would spill registers."""
+    left, right = _halves(tile)
+    first, second = _halves(left)
+    third, fourth = _halves(right)
+    return first, second, third, fourth
+
+
+@triton.jit
 def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr):
     """SwiGLU is `gate * sigmoid * up` of these. The clamps let a NaN through."""
     if LIMIT > 0:
@@ -79,7 +97,7 @@ def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr):
     return gate, sigmoid, up
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["experts"])
 def up_kernel(
     x: tl.tensor,
     tokens: tl.tensor,
@@ -89,19 +107,20 @@ def up_kernel(
     ends: tl.tensor,
     pre: tl.tensor,
     weighted: tl.tensor,
+    experts: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     LIMIT: tl.constexpr,
-    EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
     """pre = x[tokens] @ w13.T + b13, and weighted = SwiGLU(pre) * scores."""
-    expert, rows, columns, stop = _tile(ends, N, EXPERTS, LANES, BM, BN)
-    if expert == EXPERTS:
+    expert, rows, column_tile, stop = _tile(ends, experts, (N + BN - 1) // BN, LANES, BM)
+    if expert == experts:
         return
+    columns = column_tile * BN + tl.arange(0, BN)
     # Rows and columns past the edge read valid memory, and are never stored.
     token = tl.load(tokens + rows, mask=rows < stop, other=0).to(tl.int64)
     unit = expert * 2 * N + tl.where(columns < N, columns, 0)
@@ -112,47 +131,54 @@ def up_kernel(
         inputs = _load_k(a + k, K - k, 1, K, BK)
         gate = tl.dot(inputs, _load_k(b + k, K - k, 0, K, BK), gate, input_precision="ieee")
         up = tl.dot(inputs, _load_k(b + N * K + k, K - k, 0, K, BK), up, input_precision="ieee")
-    if b13 is not None:
-        gate += tl.load(b13 + unit).to(tl.float32)[None, :]
-        up += tl.load(b13 + unit + N).to(tl.float32)[None, :]
 
-    inside = (rows < stop)[:, None] & (columns < N)[None, :]
     row = rows.to(tl.int64)[:, None]
-    # Rounded first, so that backward recomputes the very same activation.
-    gate, up = gate.to(pre.dtype.element_ty), up.to(pre.dtype.element_ty)
-    tl.store(pre + row * 2 * N + columns[None, :], gate, mask=inside)
-    tl.store(pre + row * 2 * N + N + columns[None, :], up, mask=inside)
-    g, sigmoid, u = _factors(gate.to(tl.float32), up.to(tl.float32), LIMIT)
     score = tl.load(scores + rows, mask=rows < stop, other=0.0)[:, None]
-    tl.store(weighted + row * N + columns[None, :], g * sigmoid * u * score, mask=inside)
+    gates, ups = _quarters(gate), _quarters(up)
+    for i in tl.static_range(4):
+        column = (column_tile * BN + i * (BN // 4) + tl.arange(0, BN // 4))[None, :]
+        inside = (rows < stop)[:, None] & (column < N)
+        g, u = gates[i], ups[i]
+        if b13 is not None:
+            g += tl.load(b13 + expert * 2 * N + column, mask=column < N).to(tl.float32)
+            u += tl.load(b13 + expert * 2 * N + N + column, mask=column < N).to(tl.float32)
+        # Rounded first, so that backward recomputes the very same activation.
+        g, u = g.to(pre.dtype.element_ty), u.to(pre.dtype.element_ty)
+        tl.store(pre + row * 2 * N + column, g, mask=inside)
+        tl.store(pre + row * 2 * N + N + column, u, mask=inside)
+        g, sigmoid, u = _factors(g.to(tl.float32), u.to(tl.float32), LIMIT)
+        tl.store(weighted + row * N + column, g * sigmoid * u * score, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["eights", "experts"])
 def down_kernel(
     inputs: tl.tensor,
     weight: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
-    expert_stride: tl.tensor,
-    k_stride: tl.tensor,
-    n_stride: tl.tensor,
-    N: tl.constexpr,
+    eights: tl.tensor,
+    experts: tl.tensor,
+    EXPERT_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    N_STRIDE: tl.constexpr,
     K: tl.constexpr,
-    EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """out = inputs @ weight, for a weight of any strides."""
-    expert, rows, columns, stop = _tile(ends, N, EXPERTS, LANES, BM, BN)
-    if expert == EXPERTS:
+    """out = inputs @ weight, for 8 * `eights` columns of a weight of any strides."""
+    # A block's width follows the number of rows, so as a constant it would keep recompiling.
+    N = eights * 8
+    expert, rows, column_tile, stop = _tile(ends, experts, (N + BN - 1) // BN, LANES, BM)
+    if expert == experts:
         return
+    columns = column_tile * BN + tl.arange(0, BN)
     row = tl.where(rows < stop, rows, 0).to(tl.int64)
     total = _product(
         inputs + row * K,
-        weight + expert * expert_stride + _wrap(columns, N) * n_stride,
-        k_stride,
+        weight + expert * EXPERT_STRIDE + _wrap(columns, N) * N_STRIDE,
+        K_STRIDE,
         K,
         BM,
         BN,
@@ -166,12 +192,12 @@ def down_kernel(
 
 
 @triton.jit
-def _wrap(columns: tl.tensor, N: tl.constexpr):
+def _wrap(columns: tl.tensor, width: tl.tensor):
     """Fold columns past the edge back inside. Widths are multiples of 8, so loads stay 16 bytes."""
-    return tl.max_contiguous(tl.multiple_of(columns % N, 8), 8)
+    return tl.max_contiguous(tl.multiple_of(columns % width, 8), 8)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["experts"])
 def back_kernel(
     grad: tl.tensor,
     tokens: tl.tensor,
@@ -182,42 +208,47 @@ def back_kernel(
     grad_pre: tl.tensor,
     weighted: tl.tensor,
     grad_scores: tl.tensor,
+    experts: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     LIMIT: tl.constexpr,
-    EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
     """From grad[tokens] @ w2: the gradient of `pre`, and each column tile's part of the scores'."""
-    expert, rows, columns, stop = _tile(ends, N, EXPERTS, LANES, BM, BN)
-    if expert == EXPERTS:
+    expert, rows, column_tile, stop = _tile(ends, experts, (N + BN - 1) // BN, LANES, BM)
+    if expert == experts:
         return
+    columns = column_tile * BN + tl.arange(0, BN)
     token = tl.load(tokens + rows, mask=rows < stop, other=0).to(tl.int64)
-    back = _product(grad + token * K, w2 + expert * K * N + _wrap(columns, N), N, K, BM, BN, BK)
+    total = _product(grad + token * K, w2 + expert * K * N + _wrap(columns, N), N, K, BM, BN, BK)
 
-    inside = (rows < stop)[:, None] & (columns < N)[None, :]
     row = rows.to(tl.int64)
-    at = row[:, None] * 2 * N + columns[None, :]
-    gate = tl.load(pre + at, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(pre + at + N, mask=inside, other=0.0).to(tl.float32)
     score = tl.load(scores + rows, mask=rows < stop, other=0.0)[:, None]
-    g, sigmoid, u = _factors(gate, up, LIMIT)
-    activation = g * sigmoid * u
-    tl.store(weighted + row[:, None] * N + columns[None, :], activation * score, mask=inside)
-    part = row * tl.cdiv(N, BN) + tl.program_id(0) % tl.cdiv(N, BN)
-    tl.store(grad_scores + part, tl.sum(back * activation, 1), mask=rows < stop)
+    grad_score = tl.zeros((BM,), tl.float32)
+    quarters = _quarters(total)
+    for i in tl.static_range(4):
+        column = (column_tile * BN + i * (BN // 4) + tl.arange(0, BN // 4))[None, :]
+        inside = (rows < stop)[:, None] & (column < N)
+        at = row[:, None] * 2 * N + column
+        gate = tl.load(pre + at, mask=inside, other=0.0).to(tl.float32)
+        up = tl.load(pre + at + N, mask=inside, other=0.0).to(tl.float32)
+        g, sigmoid, u = _factors(gate, up, LIMIT)
+        activation = g * sigmoid * u
+        tl.store(weighted + row[:, None] * N + column, activation * score, mask=inside)
+        grad_score += tl.sum(quarters[i] * activation, 1)
 
-    back *= score * sigmoid
-    if LIMIT > 0:
-        grad_gate = tl.where(gate > LIMIT, 0.0, back * u * (1 + g * ALPHA * (1 - sigmoid)))
-        grad_up = tl.where(tl.abs(up) > LIMIT, 0.0, back * g)
-    else:
-        grad_gate, grad_up = back * u * (1 + g * (1 - sigmoid)), back * g
-    tl.store(grad_pre + at, grad_gate, mask=inside)
-    tl.store(grad_pre + at + N, grad_up, mask=inside)
+        back = quarters[i] * score * sigmoid
+        if LIMIT > 0:
+            grad_gate = tl.where(gate > LIMIT, 0.0, back * u * (1 + g * ALPHA * (1 - sigmoid)))
+            grad_up = tl.where(tl.abs(up) > LIMIT, 0.0, back * g)
+        else:
+            grad_gate, grad_up = back * u * (1 + g * (1 - sigmoid)), back * g
+        tl.store(grad_pre + at, grad_gate, mask=inside)
+        tl.store(grad_pre + at + N, grad_up, mask=inside)
+    tl.store(grad_scores + row * tl.cdiv(N, BN) + column_tile, grad_score, mask=rows < stop)
 
 
 @triton.jit
@@ -240,7 +271,7 @@ def weight_kernel(
     m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
     n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
     total = tl.zeros((BM, BN), tl.float32)
-    for first in range(start, stop, BK):
+    for first in loaded_range(start, stop, BK):
         rows = first + tl.arange(0, BK)
         token = tl.load(tokens + rows, mask=rows < stop, other=0)
         left_row = (token if GATHER_LEFT else rows).to(tl.int64)

@@ -3,30 +3,35 @@
 import triton
 import triton.language as tl
 
+from titanlite.ops.triton.loops import loaded_range
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["tokens", "eights", "experts"])
 def combine_kernel(
     rows: tl.tensor,
     slots: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
-    out_stride: tl.tensor,
-    N: tl.constexpr,
+    tokens: tl.tensor,
+    eights: tl.tensor,
+    experts: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    BM: tl.constexpr,
     BN: tl.constexpr,
 ):
     """out[t] is the sum of token t's rows, which already carry their scores. Padding is not read."""
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BN + tl.arange(0, BN)
-    used = tl.load(ends + EXPERTS - 1)
-    total = tl.zeros((BN,), tl.float32)
-    for k in range(TOP_K):
-        slot = tl.load(slots + token * TOP_K + k).to(tl.int64)
-        total += tl.load(
-            rows + slot * N + columns, mask=(columns < N) & (slot < used), other=0.0
-        ).to(tl.float32)
-    tl.store(out + token * out_stride + columns, total, mask=columns < N)
+    width = eights * 8
+    token = (tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
+    columns = (tl.program_id(1) * BN + tl.arange(0, BN))[None, :]
+    inside = (token < tokens) & (columns < width)
+    used = tl.load(ends + experts - 1)
+    total = tl.zeros((BM, BN), tl.float32)
+    for k in tl.static_range(TOP_K):
+        slot = tl.load(slots + token * TOP_K + k, mask=token < tokens, other=0).to(tl.int64)
+        row = tl.load(rows + slot * width + columns, mask=inside & (slot < used), other=0.0)
+        total += row.to(tl.float32)
+    tl.store(out + token * OUT_STRIDE + columns, total, mask=inside)
 
 
 @triton.jit
@@ -43,9 +48,9 @@ def bias_kernel(
     start, stop = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
     columns = tl.program_id(0) * BN + tl.arange(0, BN)
     total = tl.zeros((BM, BN), tl.float32)
-    for first in range(start, stop, BM):
+    for first in loaded_range(start, stop, BM):
         row = (first + tl.arange(0, BM)).to(tl.int64)[:, None]
         total += tl.load(
             rows + row * N + columns[None, :], mask=(row < stop) & (columns < N)[None, :], other=0.0
         ).to(tl.float32)
-    tl.store(out + expert * N + columns, tl.sum(total, 0), mask=columns < N)
+    tl.store(out + expert.to(tl.int64) * N + columns, tl.sum(total, 0), mask=columns < N)

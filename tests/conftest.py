@@ -22,3 +22,8 @@ os.environ["XDG_CACHE_HOME"] = cache.name
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_addoption(parser):
+    help = "compile every Triton kernel for every card at every real shape"
+    parser.addoption("--every-build", action="store_true", help=help)

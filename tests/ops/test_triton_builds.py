@@ -1,0 +1,80 @@
+"""Compiles the kernels for each card at the real flavors' shapes. This needs no GPU.
+
+Every kernel meets every card and, in turn, every shape. `--every-build` runs the whole product.
+"""
+
+import re
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tests.support.binaries import build, launches
+from titanlite.models import FAMILIES
+from titanlite.ops.triton.launch import table
+
+# Per thread block, from the CUDA programming guide.
+SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227}
+TENSOR_CORES = {"sm_80": "mma.sync", "sm_89": "mma.sync", "sm_90": "wgmma.mma_async"}
+TENSOR_CORES["sm_100"] = "tcgen05.mma"
+MATMULS = ["up", "down", "input_gradient", "back", "w2_gradient", "w13_gradient"]
+SUMS = ["combine", "bias_gradient", "loss", "validation_loss"]
+REAL = {
+    f"{family.name}-{name}": shape
+    for family in FAMILIES.values()
+    for name, shape in family.flavors.items()
+    if name[0].isdigit()
+}
+MOE = [name for name, shape in REAL.items() if shape.moe_layers]
+VOCABULARIES = list({shape.vocab_size: name for name, shape in REAL.items()}.values())
+
+
+def pytest_generate_tests(metafunc):
+    if "flavor" not in metafunc.fixturenames:
+        return
+    cases = []
+    for kernel in MATMULS + SUMS:
+        flavors = VOCABULARIES if "loss" in kernel else MOE
+        for arch in SHARED_KIB:
+            chosen = [flavors[len(cases) % len(flavors)]]
+            if metafunc.config.getoption("every_build"):
+                chosen = flavors
+            cases += [(kernel, arch, flavor) for flavor in chosen]
+    assert {flavor for kernel, _, flavor in cases if kernel in MATMULS} == set(MOE)
+    assert {flavor for kernel, _, flavor in cases if "loss" in kernel} == set(VOCABULARIES)
+    metafunc.parametrize(("kernel", "arch", "flavor"), cases)
+
+
+def assert_fits(binary, arch):
+    assert binary.spilled == 0
+    assert binary.shared <= SHARED_KIB[arch] * 1024
+    assert binary.tensor_memory <= 512
+    assert not re.search(r"\b(atom|red)\.", binary.ptx)
+
+
+def test_the_kernel_builds_and_fits_the_card(kernel, arch, flavor):
+    binary = build(launches(REAL[flavor], arch)[kernel], arch)
+    assert_fits(binary, arch)
+    if kernel in MATMULS:
+        assert TENSOR_CORES[arch] in binary.ptx
+        # Operands arrive 16 bytes at a time and ahead of their use, and results leave as widely.
+        assert "cp.async.cg" in binary.ptx
+        assert "st.global.v4" in binary.ptx
+        assert not re.search(r"(ld|st)\.global\.b16", binary.ptx)
+    else:
+        assert "ld.global.v4" in binary.ptx
+
+
+@pytest.mark.parametrize("kernel", ["up", "down", "back", "w2_gradient"])
+def test_fp32_builds_without_rounding_to_tf32(kernel):
+    binary = build(launches(REAL["gpt_oss-20b"], "sm_89", torch.float32)[kernel], "sm_89")
+    assert binary.shared <= SHARED_KIB["sm_89"] * 1024
+    assert "tf32" not in binary.ptx
+
+
+def test_the_table_has_a_default_for_every_card_and_kernel():
+    assert table().keys() == SHARED_KIB.keys()
+    for kernels in table().values():
+        assert kernels.keys() == {"up", "down", "back", "weight"}
+        assert all("default" in entries for entries in kernels.values())

@@ -1,0 +1,85 @@
+"""Compiles a launch for a card that is not here, exactly as the JIT would, and reads the binary."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature  # Private in 3.6 and 3.7.
+
+from titanlite.ops import grouped
+from titanlite.ops.triton.experts import TritonMatmuls
+from titanlite.ops.triton.launch import tile
+from titanlite.ops.triton.loss import cross_entropy
+
+
+class Binary(NamedTuple):
+    registers: int
+    spilled: int  # bytes of stack and local memory
+    shared: int
+    tensor_memory: int  # columns
+    ptx: str
+
+
+def build(launch, arch):
+    kernel, arguments, constants = launch
+    target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *source = kernel._pack_args(backend, constants, *bind(*arguments, **constants))
+    built = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        words = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        report = subprocess.check_output(words, text=True)
+    used = {name: int(size) for name, size in re.findall(r"([A-Z]+):(\d+)", report)}
+    return Binary(
+        used["REG"],
+        used["STACK"] + used["LOCAL"],
+        built.metadata.shared,
+        built.metadata.tmem_size or 0,
+        built.asm["ptx"],
+    )
+
+
+def launches(shape, arch, dtype=torch.bfloat16, tokens=32768):
+    """By name, what the forward and backward of one layer and of the loss would launch."""
+    seen = []
+
+    def record(kernel, grid, arguments, constants):
+        seen.append((kernel, arguments, constants))
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    logits, labels = empty(8, shape.vocab_size, dtype=torch.float32), empty(8, dtype=torch.int64)
+    cross_entropy(logits, labels, dtype, True, record)
+    cross_entropy(logits, labels, dtype, False, record)
+    found = {"loss": seen[0], "validation_loss": seen[1]}
+    if not shape.moe_layers:
+        return found
+
+    experts, dim, hidden = shape.num_experts, shape.dim, shape.moe_inter_dim
+    x, w13, w2 = empty(tokens, dim), empty(experts, 2 * hidden, dim), empty(experts, dim, hidden)
+    sizes = tokens * shape.top_k, (tokens, shape.top_k), experts
+    order = grouped.Sorted(*(torch.empty(s, dtype=torch.int32, device="meta") for s in sizes))
+    scores = empty(tokens, shape.top_k, dtype=torch.float32)
+    work = grouped.Work(order, scores, x, shape.swiglu_limit, False, 2**30)
+    matmuls = TritonMatmuls(work, record, lambda *key: tile(arch, *key))
+    pre, weighted = matmuls.up(x, w13, empty(experts, 2 * hidden) if shape.moe_bias else None)
+    found["up"] = seen[-1]
+    matmuls.down(weighted, w2.mT)
+    found["down"], found["combine"] = seen[-2:]
+    matmuls.down(pre, w13)
+    found["input_gradient"] = seen[-2]
+    matmuls.back(x, w2, pre)
+    matmuls.weight_gradient(x, weighted, token_side_first=True)
+    matmuls.weight_gradient(x, pre, token_side_first=False)
+    matmuls.bias_gradient(pre)
+    names = "back", "w2_gradient", "w13_gradient", "bias_gradient"
+    return found | dict(zip(names, seen[-4:], strict=True))

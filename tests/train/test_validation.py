@@ -66,7 +66,7 @@ def test_the_holdout_is_the_end_of_the_corpus_and_steps_limit_it(job):
     assert on_ranks(1, validate_at_start, config) == [pytest.approx(expected, rel=1e-5)]
 
 
-@pytest.mark.parametrize(("family", "ranks"), list(zip(FAMILIES, (1, 2, 1), strict=True)))
+@pytest.mark.parametrize(("family", "ranks"), list(zip(FAMILIES, (1, 2, 1, 1), strict=True)))
 def test_validation_runs_at_its_interval_and_changes_no_bit_of_training(
     job, tmp_path, family, ranks
 ):

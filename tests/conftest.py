@@ -17,6 +17,7 @@ os.environ.setdefault(
 )
 cache = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = cache.name
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
 def pytest_runtest_setup(item):

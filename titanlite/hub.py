@@ -39,7 +39,10 @@ def reaching(name: str, offline_advice: str) -> Iterator[None]:
 
 @functools.cache
 def model_config(name: str) -> Path:
-    return download_model(name, ["config.json"])
+    from huggingface_hub import hf_hub_download
+
+    with reaching(name, "download its config.json elsewhere and give that path."):
+        return Path(hf_hub_download(name, "config.json"))
 
 
 def download_model(name: str, patterns: Sequence[str]) -> Path:

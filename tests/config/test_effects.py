@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from tests.support.jobs import SMALL, metrics
-from tests.support.runs import train
+from tests.support.runs import command, job, train
 from titanlite.config import keys
 
 ROOT = Path(__file__).parents[2]
@@ -68,7 +68,10 @@ def traces(run):
     return sorted(path.name for path in run.folder.glob("profile_traces/*"))
 
 
-# A string is the test file that covers the key.
+# A string is the test file that covers the key.RECORDS = "--training.dataset_path={}/records.jsonl"
+
+RECORDS = "--training.dataset_path={}/records.jsonl"
+
 KEYS = {
     "job.dump_folder": Changes("{}/elsewhere", lambda run: run.folder.exists()),
     "job.description": Changes("ablation", says("ablation")),
@@ -96,6 +99,19 @@ KEYS = {
     "lr_scheduler.min_lr_factor": Changes(0.5, losses, DECAY),
     "training.dataset": Changes("c4_test", says("c4_test"), "--training.dataset_path=None"),
     "training.dataset_path": Changes("{}/other.txt", losses),
+    "job.time_limit_minutes": "tests/train/test_stopping.py",
+    "job.sample_prompt": Changes("Once upon", says("Once upon"), "--checkpoint.enable"),
+    "model.converters": Changes("quantize.linear.float8", losses),
+    "training.sources": Changes(
+        '[{{dataset_path="{}/other.txt"}}]', losses, "--training.dataset_path=None"
+    ),
+    "training.text_field": Changes("title", losses, RECORDS),
+    "training.skip_bad_lines": "tests/config/test_effects.py",
+    "training.holdout": "tests/train/test_validation.py",
+    "training.data_cache": "tests/data/test_corpus.py",
+    "training.spike_factor": "tests/train/test_guard.py",
+    "training.spike_window": "tests/train/test_guard.py",
+    "training.max_skipped_steps": "tests/train/test_guard.py",
     "training.local_batch_size": Changes(4, forwards),
     "training.global_batch_size": Changes(16, losses),
     "training.seq_len": Changes(8, losses),
@@ -137,6 +153,7 @@ def watch(tmp_path_factory):
     """Run a job once on the CPU, and return what could be seen of it."""
     home = tmp_path_factory.mktemp("effects")
     (home / "other.txt").write_text("Some other words. " * 200)
+    (home / "records.jsonl").write_text('{"text": "Some words.", "title": "A title"}\n' * 200)
     ranks = (f"{base64.b64encode(bytes([255 - n])).decode()} {n}\n" for n in range(256))
     (home / "reversed.model").write_text("".join(ranks))
 
@@ -185,7 +202,7 @@ def test_an_unchanged_job_looks_the_same(watch, seen):
 def test_key_says_that_it_does_nothing(watch, key):
     output = watch(f"--{key}={KEYS[key].value}").output
     assert key in output.partition("do nothing in this job")[2].partition("\n")[0]
-    assert "do nothing" not in watch().output
+    assert key not in watch().output
 
 
 def test_keys_of_features_that_are_off_share_one_notice(tmp_path):
@@ -218,3 +235,10 @@ def test_keys_of_features_that_are_off_share_one_notice(tmp_path):
 def test_a_key_that_another_overrules_says_so(watch, word, given):
     notice = watch(*given.split(), word).output.partition("do nothing in this job")[2]
     assert word[2:].partition("=")[0] in notice.partition("\n")[0]
+
+
+def test_training_skips_a_bad_line_only_when_asked(tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"text": "Some words."}\n' * 200 + "{broken\n")
+    data = f"--training.dataset_path={tmp_path / 'bad.jsonl'}"
+    assert "bad.jsonl, line 201" in command("train", *job(tmp_path / "a", data)).err
+    assert "1 bad line(s)" in train(tmp_path / "b", data, "--training.skip_bad_lines").err

@@ -45,12 +45,12 @@ class Block(Unit):
 
     def compute(
         self, x: Tensor, rotation: Rotation, context: Context
-    ) -> tuple[Tensor, RouterStats | None]:
+    ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
         x = x + self.attention(self.attention_norm(x), rotation, context)
         if not self.sparse:
             return x + self.feed_forward.forward(self.ffn_norm(x)), None
         out, stats = self.moe(self.ffn_norm(x), context)
-        return x + out, stats
+        return x + out, tuple(stats)  # PyTorch 2.11 cannot compile a named one out of a checkpoint.
 
 
 class Output(nn.Module):
@@ -120,7 +120,7 @@ class Decoder(nn.Module):
             cache = caches[layer] if caches else None
             x, stats = block(x, tables, dataclasses.replace(context, tally=None, cache=cache))
             if stats is not None and context.tally is not None:
-                context.tally.entries.append((layer, stats))
+                context.tally.entries.append((layer, RouterStats(*stats)))
         if self.output is None:
             return x
         tied = self.tok_embeddings.weight if self.shape.tie_embeddings else None

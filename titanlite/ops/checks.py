@@ -195,4 +195,17 @@ class Checker:
             error = ((actual.float() - reference).norm() / reference.float().norm()).item()
             if math.isnan(error) or error > tolerance:
                 return f"{name} is off by {error:.2g} of its norm"
+            if reference.dim() > 1:
+                errors, norms = (
+                    (actual.float() - reference).norm(dim=-1),
+                    reference.float().norm(dim=-1),
+                )
+                if (errors > 10 * tolerance * (norms + norms.square().mean().sqrt())).any():
+                    return f"{name} has a wrong row"
+            if (
+                name.endswith(("w13", "w2", "b13", "b2"))
+                and actual[0].any()
+                and not reference[0].any()
+            ):
+                return f"{name} is not zero for an idle expert"
         return None

@@ -10,6 +10,7 @@ from torch import Tensor
 from titanlite.ops.kernels import blocks
 
 COLUMN_MULTIPLE = 8  # grouped_mm wants strides and pointers at multiples of 16 bytes.
+WHOLE_TILE = 128  # A block that ends within a matmul's tile wastes the rest of it.
 
 
 class Sorted(NamedTuple):
@@ -99,7 +100,10 @@ class Work:
 
     def columns_of(self, rows: int) -> list[slice]:
         """Cut dim so that a block of this many rows fits the workspace."""
-        return blocks(self.dim, rows * self.size, self.workspace, max(self.align, COLUMN_MULTIPLE))
+        multiple = (
+            WHOLE_TILE if WHOLE_TILE * rows * self.size <= self.workspace else COLUMN_MULTIPLE
+        )
+        return blocks(self.dim, rows * self.size, self.workspace, max(self.align, multiple))
 
 
 def join(parts: list[slice], dim: int, compute: Callable[[slice], Tensor]) -> Tensor:

@@ -105,8 +105,6 @@ class _LinearLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # As a vector the fp32 factor is not rounded to the gradients' dtype before it is applied.
         factor = (grad * ctx.scale).reshape(1)
-        grads = [
-            None if saved is None else torch.mul(saved, factor, out=torch.empty_like(saved))
-            for saved in ctx.saved_tensors
-        ]
+        # In place, to spare a copy of the weight's size. Autograd then refuses a second backward.
+        grads = [None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors]
         return *grads, None, None, None, None, None

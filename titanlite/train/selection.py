@@ -35,6 +35,12 @@ def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtyp
     )
     compiled = config.compile.components if config.compile.enable else []
 
+    kernels = dataclasses.replace(
+        kernels,
+        experts_compiler=config.compile.backend * ("model" in compiled),
+        loss_compiler=config.compile.backend * ("loss" in compiled),
+    )
+
     def problem(op: str, name: str) -> str | None:
         if name == "triton" and (obstacle := triton_obstacle(device)):
             return obstacle
@@ -91,12 +97,7 @@ def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtyp
             )
             names.pop(0)
         chosen[op] = names[0]
-    return dataclasses.replace(
-        kernels,
-        **chosen,
-        experts_compiler=config.compile.backend * ("model" in compiled),
-        loss_compiler=config.compile.backend * ("loss" in compiled),
-    )
+    return dataclasses.replace(kernels, **chosen)
 
 
 def _check_formats(config: Config, world: World, dtype: torch.dtype) -> None:

@@ -68,7 +68,7 @@ def traces(run):
     return sorted(path.name for path in run.folder.glob("profile_traces/*"))
 
 
-# A string is the test file that covers the key.RECORDS = "--training.dataset_path={}/records.jsonl"
+# A string is the test file that covers the key.
 
 RECORDS = "--training.dataset_path={}/records.jsonl"
 

@@ -62,7 +62,8 @@ def fp8_scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
 
 def to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype = E4M3) -> Quantized:
     limit = torch.finfo(dtype).max
-    return Quantized((x.float() * scale).clamp(-limit, limit).to(dtype).contiguous(), scale)
+    scaled = x.to(torch.float32, copy=True).mul_(scale).clamp_(-limit, limit)
+    return Quantized(scaled.to(dtype, memory_format=torch.contiguous_format), scale)
 
 
 def _to_mx(x: Tensor) -> Quantized:

@@ -32,6 +32,11 @@ def alignment(recipe: str) -> int:
     return {"": 1, "mxfp8": 128}.get(recipe, 16)
 
 
+def _one_scale(x: Tensor, amax: Tensor) -> Quantized:
+    """The hardware takes only a scale for each row, so a tensor's one scale is repeated."""
+    return to_fp8(x, fp8_scale(amax, E4M3, power_of_two=False).expand(*x.shape[:-1], 1))
+
+
 class QuantizedMatmuls(TorchMatmuls):
     def __init__(self, work: Work, compiler: str, precision: Precision) -> None:
         super().__init__(work, compiler)
@@ -41,8 +46,12 @@ class QuantizedMatmuls(TorchMatmuls):
     def multiplier(self, source: Tensor, weight: Tensor, by_token: bool) -> Multiply:
         # Tokens are quantised before they are gathered: once each, and half the bytes to move.
         dtype = source.dtype
-        left = self._by_rows(source if by_token else self._real(source), (0, 1))
-        right = self._by_rows(weight.mT, (1, 2))
+        source = source if by_token else self._real(source)
+        if self.recipe == "tensorwise":
+            left = _one_scale(source, self._largest(source) if by_token else source.abs().amax())
+            right = _one_scale(weight.mT, weight.abs().amax((1, 2), keepdim=True))
+        else:
+            left, right = quantize(source, self.recipe), quantize(weight.mT, self.recipe)
 
         def multiply(rows: slice, columns: slice) -> Tensor:
             parts = (left.data.view(torch.uint8), left.scale)
@@ -76,7 +85,7 @@ class QuantizedMatmuls(TorchMatmuls):
     ) -> Callable[[slice], Tensor]:
         work = self.work
         shared = self._by_columns(self._real(by_row), None)
-        amax = by_token.abs().amax() if self.recipe == "tensorwise" else None
+        amax = self._largest(by_token) if self.recipe == "tensorwise" else None
 
         def multiply(columns: slice) -> Tensor:
             gathered = self._by_columns(
@@ -102,12 +111,10 @@ class QuantizedMatmuls(TorchMatmuls):
         """Padding must reach no scale."""
         return rows.masked_fill(self.work.is_padding[:, None], 0)
 
-    def _by_rows(self, x: Tensor, tensor_dims: tuple[int, int]) -> Quantized:
-        """The hardware takes only a scale for each row, so a tensor's one scale is repeated."""
-        if self.recipe != "tensorwise":
-            return quantize(x, self.recipe)
-        scale = fp8_scale(x.abs().amax(tensor_dims, keepdim=True), E4M3, power_of_two=False)
-        return to_fp8(x, scale.expand(*x.shape[:-1], 1))
+    def _largest(self, tokens: Tensor) -> Tensor:
+        """Of the tokens with an expert here. The others only fill a dispatch buffer."""
+        absent = (self.work.order.slots == len(self.work.tokens) - 1).all(1)
+        return tokens.abs().amax(1).masked_fill(absent, 0).amax()
 
     @functools.cached_property
     def _owners(self) -> Tensor:

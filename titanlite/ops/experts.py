@@ -65,6 +65,7 @@ def routed_experts(
     with the gate first; w2 is [experts, dim, hidden]. `sort_pairs` explains `capacity`.
     """
     if kernels.experts == "reference":
+        assert not precision.recipe and adapters is None, "the reference would ignore them"
         return reference_experts(x, ids, scores, w13, w2, b13, b2, limit)
     if precision.recipe and capacity is None:
         capacity = ids.numel()

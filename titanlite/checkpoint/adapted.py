@@ -113,6 +113,8 @@ def from_peft(path: Path, base: Stored) -> Adapted:
             "layer_replication",
         ):
             hf.require(config, key, False, {}, [])
+        # The others, such as PiSSA, change the base's weights when PEFT loads the adapter.
+        hf.require(config, "init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         rank, alpha = config["r"], config["lora_alpha"]
         tensors = load_file(path / PEFT_WEIGHTS)
     except (UserError, KeyError, OSError, SafetensorError) as error:
@@ -141,6 +143,13 @@ def from_peft(path: Path, base: Stored) -> Adapted:
 
 
 def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
+    changed = adapted.shape.differences(adapted.base.shape)
+    changed.pop("mask_documents", None)
+    if changed:
+        raise UserError(
+            f"the run changed its base's {', '.join(changed)}, and a PEFT adapter cannot hold "
+            "that. Export the merged model."
+        )
     theirs = {ours: name for name, (ours, _) in _peft_names(adapted.base).items()}
     for name, tensor in adapted.own.items():
         if is_adapter(name) and name not in theirs:

@@ -89,7 +89,7 @@ def convert(
             module.precision = precision
             outcomes[f"Converted to {precision.recipe}{', emulated' * emulate}"].append(name)
     lines = [
-        f"{outcome}: {len(names)} modules: {kinds(names)}"
+        f"{outcome}: {len(names)} module{'s' * (len(names) > 1)}: {kinds(names)}"
         for outcome, names in sorted(outcomes.items())
     ]
     if not lines[0].startswith("Converted"):

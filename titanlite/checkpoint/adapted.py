@@ -1,9 +1,9 @@
 """A base model and LoRA adapters, read as the merged model, and PEFT's adapter folders."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from titanlite.checkpoint.stored import Checkpoint, Stored, hf_rule
 from titanlite.config.load import read_json
+from titanlite.config.schema import Lora
 from titanlite.errors import UserError
 from titanlite.models import hf
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import Region
-from titanlite.nn.lora import ADAPTER, is_adapter
+from titanlite.nn.lora import ADAPTER, add_adapters, is_adapter
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -79,26 +80,53 @@ def from_checkpoint(checkpoint: Checkpoint, base: Stored) -> Adapted:
     return adapted
 
 
-def _peft_names(base: Stored) -> dict[str, tuple[str, torch.Size]]:
-    """PEFT's name for each adapter that a dense weight could have, with ours and the weight's shape."""
+class _Factor(NamedTuple):
+    """One of an adapter's two matrices. PEFT lays all experts' matrices side by side in one."""
+
+    name: str
+    shape: tuple[int, ...]
+    target: str
+    """The module, or the experts' parameter, that PEFT is told to adapt."""
+    interleaved: bool
+
+    def to_peft(self, tensor: Tensor) -> Tensor:
+        if len(self.shape) == 2:
+            return tensor
+        if self.name.endswith("a"):
+            return tensor.flatten(0, 1)
+        if self.interleaved:
+            tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        return tensor.permute(1, 2, 0).flatten(1)
+
+    def from_peft(self, tensor: Tensor) -> Tensor:
+        if len(self.shape) == 2 or self.name.endswith("a"):
+            return tensor.view(self.shape)
+        tensor = tensor.unflatten(1, (-1, self.shape[0])).permute(2, 0, 1)
+        if self.interleaved:
+            tensor = tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+        return tensor
+
+
+def _factors(base: Stored, rank: int) -> dict[str, _Factor]:
+    """Every matrix that adapters of `base` could have, under PEFT's name."""
     with torch.device("meta"):
-        weights = Decoder(base.shape).state_dict()
-    names = {}
-    for name, weight in weights.items():
-        if (
-            name.startswith("layers.")
-            and name.endswith(".weight")
-            and weight.dim() == 2
-            and ".router." not in name
-        ):
-            rule = hf_rule(base.family, base.shape, name)
-            for part in "ab" if rule else "":
-                module = rule.theirs[0].removesuffix(".weight")  # type: ignore[union-attr]
-                names[f"base_model.model.{module}.lora_{part.upper()}.weight"] = (
-                    name + ADAPTER + part,
-                    weight.shape,
-                )
-    return names
+        model = Decoder(base.shape)
+    add_adapters(model, Lora(rank=rank), torch.float32)
+    factors = {}
+    for name, tensor in model.named_parameters():
+        weight, _, part = name.partition(ADAPTER)
+        if not part or not (rule := hf_rule(base.family, base.shape, weight)):
+            continue
+        module = target = rule.theirs[0].removesuffix(".weight")
+        if tensor.dim() == 3:
+            # PEFT wraps the experts once for each parameter, and the first is the inner one.
+            experts, first = module.partition(".experts")[0] + ".experts", weight.endswith("w13")
+            target = f"{experts}.{'gate_up_proj' if first else 'down_proj'}"
+            module = experts + ".base_layer" * first
+        factors[f"base_model.model.{module}.lora_{part.upper()}.weight"] = _Factor(
+            name, tuple(tensor.shape), target, rule.interleaved
+        )
+    return factors
 
 
 def from_peft(path: Path, base: Stored) -> Adapted:
@@ -116,28 +144,26 @@ def from_peft(path: Path, base: Stored) -> Adapted:
         # The others, such as PiSSA, change the base's weights when PEFT loads the adapter.
         hf.require(config, "init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         rank, alpha = config["r"], config["lora_alpha"]
+        if type(rank) is not int or rank < 1 or not isinstance(alpha, int | float):
+            raise UserError(f"r = {rank!r} and lora_alpha = {alpha!r} do not give a scale.")
         tensors = load_file(path / PEFT_WEIGHTS)
     except (UserError, KeyError, OSError, SafetensorError) as error:
         raise UserError(
             f"cannot read the adapter in {path}: {error} Merge it with PEFT instead."
         ) from None
-    known, own = _peft_names(base), {}
+    known, own = _factors(base, rank), {}
     for theirs, tensor in tensors.items():
-        ours, shape = known.get(theirs, ("", torch.Size([0, 0])))
-        other = (
-            theirs.replace("lora_A", "lora_B")
-            if ours.endswith("a")
-            else theirs.replace("lora_B", "lora_A")
-        )
+        factor = known.get(theirs)
         if (
-            tensor.shape != ((rank, shape[1]) if ours.endswith("a") else (shape[0], rank))
-            or other not in tensors
+            factor is None
+            or tensor.shape != factor.to_peft(torch.empty(factor.shape, device="meta")).shape
+            or not all(theirs[: -len("A.weight")] + f"{part}.weight" in tensors for part in "AB")
         ):
             raise UserError(
-                f"{path} has {theirs}, which is not an adapter of a linear layer of {base.path}. "
-                "Merge it with PEFT instead."
+                f"{path} has {theirs}, which is not an adapter of a linear layer or of the experts "
+                f"of {base.path}. Merge it with PEFT instead."
             )
-        own[ours] = tensor
+        own[factor.name] = factor.from_peft(tensor)
     scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
     return Adapted(path, base, config["base_model_name_or_path"], own, rank, scale)
 
@@ -150,13 +176,7 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
             f"the run changed its base's {', '.join(changed)}, and a PEFT adapter cannot hold "
             "that. Export the merged model."
         )
-    theirs = {ours: name for name, (ours, _) in _peft_names(adapted.base).items()}
     for name, tensor in adapted.own.items():
-        if is_adapter(name) and name not in theirs:
-            raise UserError(
-                f"{name} adapts routed experts, which this export cannot put in a PEFT adapter. Export "
-                "the merged model, or train with lora.targets that leave out the experts."
-            )
         region = tuple(slice(0, size) for size in tensor.shape)
         if not is_adapter(name) and not torch.equal(
             tensor, adapted.base.read(name, tuple(tensor.shape), region).float()
@@ -165,13 +185,15 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
                 f"{name} has moved from the base's, and a PEFT adapter cannot hold that. Export "
                 "the merged model."
             )
+    known = _factors(adapted.base, adapted.rank)
+    used = {theirs: factor for theirs, factor in known.items() if factor.name in adapted.own}
     tensors = {
-        theirs[name]: t.to(dtype).contiguous()
-        for name, t in adapted.own.items()
-        if is_adapter(name)
+        theirs: factor.to_peft(adapted.own[factor.name]).to(dtype).contiguous()
+        for theirs, factor in used.items()
     }
-    modules = sorted(
-        {re.sub(r"^base_model\.model\.|\.lora_.\.weight$", "", name) for name in tensors}
+    modules, parameters = (
+        sorted({factor.target for factor in used.values() if len(factor.shape) == dims})
+        for dims in (2, 3)
     )
     config = {
         "peft_type": "LORA",
@@ -180,7 +202,7 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
         "r": adapted.rank,
         "lora_alpha": adapted.scale * adapted.rank,
         "target_modules": modules,
-    }
+    } | ({"target_parameters": parameters} if parameters else {})
     save_file(tensors, folder / PEFT_WEIGHTS, metadata={"format": "pt"})
     (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     (folder / PEFT_WEIGHTS).chmod((folder / PEFT_CONFIG).stat().st_mode)

@@ -1,6 +1,7 @@
 """A base model and LoRA adapters, read as the merged model, and PEFT's adapter folders."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +14,15 @@ from torch import Tensor
 from titanlite.checkpoint.stored import Checkpoint, Stored, hf_rule
 from titanlite.config.load import read_json
 from titanlite.config.schema import Lora
+from titanlite.data.tokenizer import load_tokenizer
+from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
 from titanlite.models import hf
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import Region
 from titanlite.nn.lora import ADAPTER, add_adapters, is_adapter
+
+log = logging.getLogger(__name__)
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -44,8 +49,9 @@ class Adapted(Stored):
 
     @property
     def tokenizer_path(self) -> Path:
-        found = (p for p in (self.path / "tokenizer", self.path / "tokenizer.json") if p.exists())
-        return next(found, self.base.tokenizer_path)
+        if (self.path / "tokenizer").is_dir():
+            return self.path / "tokenizer"
+        return self.path if (self.path / "tokenizer.json").exists() else self.base.tokenizer_path
 
     def check(self, wanted: Mapping[str, Tensor]) -> None:
         self.base.check(wanted)
@@ -206,3 +212,10 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
     save_file(tensors, folder / PEFT_WEIGHTS, metadata={"format": "pt"})
     (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     (folder / PEFT_WEIGHTS).chmod((folder / PEFT_CONFIG).stat().st_mode)
+    try:
+        texts = hugging_face_files(load_tokenizer(str(adapted.tokenizer_path)))
+    except UserError as error:
+        log.warning("The export will have no tokenizer: %s", error)
+        return
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")

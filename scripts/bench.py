@@ -18,7 +18,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import budget, loop, results, saved, scaling, side_by_side, tables, workloads
+from benchmarks import budget, loop, lora, results, saved, scaling, side_by_side, tables, workloads
 from benchmarks.results import Result
 from benchmarks.workloads import Setup
 
@@ -47,6 +47,9 @@ def cases(
     elif part == "scaling":
         for varied in scaling.RANGES:
             yield varied, partial(scaling.measure, setup, varied)
+    elif part == "lora":
+        for family in args.families[-1:] if setup.tiny else args.families:
+            yield family, partial(lora.measure, workloads.job(family, setup), setup)
     else:
         yield "gpt_oss", partial(loop.measure, workloads.job("gpt_oss", setup), setup)
         if not setup.tiny:

@@ -116,6 +116,12 @@ def test_counts_grow_no_faster_than_the_work(results):
         assert small < large <= 10 * small
 
 
+def test_lora_trains_a_fraction_of_the_parameters_and_reads_the_host_once(results):
+    full, lora = results["lora", "gpt_oss"]["ways"].values()
+    assert lora["trained"] == lora["parameters"] - full["trained"] < full["trained"] / 2
+    assert lora["host_reads"] == 1
+
+
 def test_tables_replace_only_what_is_between_the_markers(folder, tmp_path):
     page = tmp_path / "page.md"
     page.write_text("".join(f"{p}\n<!-- bench:{p} -->stale<!-- /bench:{p} -->\n" for p in PARTS))

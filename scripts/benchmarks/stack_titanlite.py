@@ -32,7 +32,7 @@ def configure(job: Job, setup: Setup, *more: str) -> Config:
         "--validation.no-enable",
         "--checkpoint.no-enable",
     ]
-    return load_config(None, [*flags, *more])
+    return load_config(None, [*flags, *job.flags, *more])
 
 
 def one_rank(config: Config, job: Job, setup: Setup) -> World:

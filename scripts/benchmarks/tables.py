@@ -117,6 +117,22 @@ def _loop(result: Result) -> Iterator[Row]:
     }
 
 
+def _lora(result: Result) -> Iterator[Row]:
+    full = result["ways"]["full"]
+    for way, found in result["ways"].items():
+        seconds = found["seconds"]
+        yield {
+            "Model": result["case"],
+            "Training": way,
+            "Trained parameters": f"{found['trained']:,}",
+            "Step, ms": _spread([1000 * s for s in seconds], 0),
+            "Time, x": "" if found is full else _spread(ratios(seconds, full["seconds"])),
+            "Peak, MiB": _mib(found["peak_bytes"]),
+            "Peak, x": "" if found is full else f"{found['peak_bytes'] / full['peak_bytes']:.2f}",
+            "Saved, MiB": _mib(found["saved_bytes"]),
+        }
+
+
 ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "step": _stacks,
     "layer": _stacks,
@@ -124,6 +140,7 @@ ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "saved": _saved,
     "scaling": _scaling,
     "loop": _loop,
+    "lora": _lora,
 }
 
 

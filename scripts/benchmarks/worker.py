@@ -81,6 +81,7 @@ class Bench:
             "peak_bytes": self.peak if self.device.type == "cuda" else _peak_rss(),
             "resident_bytes": self.resident or None,
             "parameters": sum(weight.numel() for weight in weights()),
+            "trained": sum(weight.numel() for weight in weights() if weight.requires_grad),
         }
         with self._turn():
             kept = counting.saved(step, weights)

@@ -33,6 +33,8 @@ class Job:
     args: dict[str, Any]
     batch: int
     seq_len: int
+    flags: tuple[str, ...] = ()
+    """Settings for titanlite alone."""
 
     @property
     def shape(self) -> Shape:

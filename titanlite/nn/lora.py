@@ -12,6 +12,7 @@ from titanlite.nn.init import ZEROS, Init
 from titanlite.nn.layers import Linear
 from titanlite.nn.moe import Experts
 from titanlite.nn.names import check_patterns
+from titanlite.nn.shape import Shape
 
 ADAPTER = "_lora_"
 """An adapter is named after its weight: `weight_lora_a`, `w13_lora_b`."""
@@ -35,10 +36,19 @@ def add_adapters(model: Decoder, config: Lora, dtype: torch.dtype) -> None:
     check_patterns("lora.targets", config.targets, modules, _is_part)
     model.requires_grad_(False)
     for name, module in modules.items():
-        if not config.targets or any(_is_part(target, name) for target in config.targets):
+        if _is_target(config, name):
             _adapt(
                 module, ("weight",) if isinstance(module, Linear) else ("w13", "w2"), config, dtype
             )
+
+
+def adapts_experts(config: Lora, shape: Shape) -> bool:
+    names = [f"layers.{layer}.moe.experts" for layer in shape.moe_layers]
+    return bool(config.rank) and any(_is_target(config, name) for name in names)
+
+
+def _is_target(config: Lora, name: str) -> bool:
+    return not config.targets or any(_is_part(target, name) for target in config.targets)
 
 
 def _is_part(target: str, name: str) -> bool:

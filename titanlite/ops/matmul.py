@@ -28,13 +28,13 @@ def add_mm_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
 class _LinearFp32(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return mm_fp32(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        grad = grad.to(x.dtype)
+        grad = grad.to(weight.dtype)
         needs_x, needs_weight = ctx.needs_input_grad
         return grad @ weight if needs_x else None, grad.T @ x if needs_weight else None
 

@@ -10,6 +10,7 @@ import torch
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.nn.converters import recipes
+from titanlite.nn.lora import adapts_experts
 from titanlite.nn.shape import Shape
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.choices import OPS, candidates, triton_obstacle
@@ -59,7 +60,8 @@ def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtyp
             )
         names = candidates(op, device, dtype)
         if op == "experts" and (
-            config.lora.rank or recipes(config.model.converters, config.quantize)[1]
+            adapts_experts(config.lora, shape)
+            or recipes(config.model.converters, config.quantize)[1]
         ):
             if forced == "triton":
                 raise UserError(

@@ -102,9 +102,8 @@ class MoE(nn.Module):
         sent = self.dispatcher.dispatch(
             x.flatten(0, 1), routing.experts, routing.weights, context.exact_dispatch
         )
-        shared = (
-            None if self.shared_experts is None else self.shared_experts(x)
-        )  # As tokens travel.
+        # The shared experts compute while the tokens travel.
+        shared = None if self.shared_experts is None else self.shared_experts(x)
         *tokens, overflow = sent.arrive()
         out = sent.combine(self.experts.forward(*tokens, context.kernels)).view_as(x)
         return out if shared is None else out + shared, stats._replace(overflow=overflow)

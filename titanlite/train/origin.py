@@ -108,10 +108,9 @@ class Origin:
         )
         if changes and not config.checkpoint.allow_new_data:
             raise UserError(
-                f"{self.resumed.path} was trained on other rows: {changes}.\nRestore the data and "
-                "those "
-                "settings, start afresh in another job.dump_folder, or go on with the new data by "
-                "--checkpoint.allow_new_data."
+                f"{self.resumed.path} was trained on other rows: {changes}.\n"
+                "Restore the data and those settings, start afresh in another job.dump_folder, or "
+                "go on with the new data by --checkpoint.allow_new_data."
             )
         if changes:
             log.warning("The data has changed (%s), so reading starts at its first row.", changes)
@@ -164,8 +163,7 @@ class Origin:
         if not config.checkpoint.enable:
             raise UserError(
                 f"{self.folder} holds an earlier run's checkpoints. Resume it with "
-                "--checkpoint.enable, "
-                "or choose another job.dump_folder."
+                "--checkpoint.enable, or choose another job.dump_folder."
             )
         paths = [self.folder / f"step-{step}" for step in steps]
         if not any(map(store.is_ours, paths)) and (paths[-1] / ".metadata").exists():
@@ -196,8 +194,7 @@ class Origin:
         ):
             raise UserError(
                 f"{weights.path} holds only weights, because of checkpoint.last_save_model_only. "
-                "Resume "
-                "an earlier one with checkpoint.load_step, or start a new run from it with "
+                "Resume an earlier one with checkpoint.load_step, or start a new run from it with "
                 "checkpoint.initial_load_path."
             )
 

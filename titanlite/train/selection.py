@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,83 +24,72 @@ log = logging.getLogger(__name__)
 
 
 def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtype) -> Kernels:
-    device = world.device
-    kernels = choose_kernels(device, dtype, config.training.workspace_mib)
-    sizes = Sizes(
-        shape.dim,
-        shape.moe_inter_dim,
-        shape.swiglu_limit,
-        shape.moe_bias,
-        shape.vocab_size,
-        shape.qk_width,
-        shape.v_width,
-    )
+    _check_formats(config, world, dtype)
     compiled = config.compile.components if config.compile.enable else []
-
     kernels = dataclasses.replace(
-        kernels,
+        choose_kernels(world.device, dtype, config.training.workspace_mib),
         experts_compiler=config.compile.backend * ("model" in compiled),
         loss_compiler=config.compile.backend * ("loss" in compiled),
     )
-
-    def problem(op: str, name: str) -> str | None:
-        if name == "triton" and (obstacle := triton_obstacle(device)):
-            return obstacle
-        change: dict[str, Any] = {op: name}
-        return Checker(sizes, device, dtype).problem(op, dataclasses.replace(kernels, **change))
-
-    _check_formats(config, world, dtype)
-    chosen: dict[str, Any] = {}
+    experts = shape.moe_inter_dim, shape.swiglu_limit, shape.moe_bias
+    sizes = Sizes(shape.dim, *experts, shape.vocab_size, shape.qk_width, shape.v_width)
+    checker = functools.partial(Checker, sizes, world.device, dtype)
     for op in OPS:
-        if op == "experts" and not shape.moe_layers:
-            continue
-        forced = getattr(config.kernels, op, "auto")
-        if forced == "triton" and (obstacle := triton_obstacle(device)):
+        if op != "experts" or shape.moe_layers:
+            names = _in_order_of_preference(op, config, shape, world.device, dtype)
+            kernels = _first_that_passes(op, names, kernels, checker, world)
+    return kernels
+
+
+def _in_order_of_preference(
+    op: str, config: Config, shape: Shape, device: torch.device, dtype: torch.dtype
+) -> list[str]:
+    names, forced = candidates(op, device, dtype), getattr(config.kernels, op, "auto")
+    if forced == "triton" and (obstacle := triton_obstacle(device)):
+        raise UserError(f'kernels.{op} = "triton" cannot be used: {obstacle}. Set it to "auto".')
+    quantised = recipes(config.model.converters, config.quantize)[1]
+    if op == "experts" and (quantised or adapts_experts(config.lora, shape)):
+        if forced == "triton":
             raise UserError(
-                f'kernels.{op} = "triton" cannot be used: {obstacle}. Set it to "auto".'
+                'kernels.experts = "triton" has no LoRA and no 8-bit experts. Set it to "auto".'
             )
-        names = candidates(op, device, dtype)
-        if op == "experts" and (
-            adapts_experts(config.lora, shape)
-            or recipes(config.model.converters, config.quantize)[1]
-        ):
-            if forced == "triton":
-                raise UserError(
-                    'kernels.experts = "triton" has no LoRA and no 8-bit experts. Set it to "auto".'
-                )
-            if names[0] == "triton":
-                log.warning(
-                    "With LoRA or 8-bit experts this card uses grouped_mm, which waits for the host."
-                )
-            if device.type == "cuda" and (
-                why := next(filter(None, world.gather(problem(op, "grouped_mm"))), None)
-            ):
-                raise UserError(
-                    f"grouped_mm fails its check ({why}), and LoRA and 8-bit experts need it. Turn "
-                    "them off."
-                )
-            names = ["grouped_mm"]
-        elif forced != "auto" or (op == "loss" and "loss" in compiled):
-            names = list(dict.fromkeys(["torch" if forced == "auto" else forced, *names]))
-        # On a CPU, PyTorch's paths are the very ones that the tests run.
-        while len(names) > 1 and (device.type == "cuda" or names[0] == "triton"):
-            # Every rank hears of every failure, so that all of them fall back together.
-            failures = [
-                (rank, why) for rank, why in enumerate(world.gather(problem(op, names[0]))) if why
-            ]
-            if not failures:
-                break
+        if names[0] == "triton":
             log.warning(
-                "The %s kernel for %s fails on rank %d: %s. All ranks fall back to %s, which may "
-                "be slower.",
-                names[0],
-                op,
-                *failures[0],
-                names[1],
+                "LoRA and 8-bit experts use grouped_mm, which waits for the host on this card."
             )
-            names.pop(0)
-        chosen[op] = names[0]
-    return dataclasses.replace(kernels, **chosen)
+        return ["grouped_mm"]
+    if (
+        forced == "auto"
+        and op == "loss"
+        and config.compile.enable
+        and "loss" in config.compile.components
+    ):
+        forced = "torch"
+    return names if forced == "auto" else list(dict.fromkeys([forced, *names]))
+
+
+def _first_that_passes(
+    op: str, names: list[str], kernels: Kernels, checker: Callable[[], Checker], world: World
+) -> Kernels:
+    for name, following in zip(names, [*names[1:], None], strict=True):
+        change: dict[str, Any] = {op: name}
+        kernels = dataclasses.replace(kernels, **change)
+        # On a CPU, PyTorch's paths are the very ones that the tests run.
+        if name == "reference" or (world.device.type != "cuda" and name != "triton"):
+            break
+        obstacle = triton_obstacle(world.device) if name == "triton" else None
+        # Every rank hears of every failure, so that all of them fall back together.
+        problems = world.gather(obstacle or checker().problem(op, kernels))
+        if not any(problems):
+            break
+        rank = next(rank for rank, problem in enumerate(problems) if problem)
+        failure = f"The {name} kernel for {op} fails on rank {rank}: {problems[rank]}."
+        if following is None:
+            raise UserError(
+                f"{failure} This job has no other. Please report `titanlite doctor`'s table."
+            )
+        log.warning("%s All ranks fall back to %s, which may be slower.", failure, following)
+    return kernels
 
 
 def _check_formats(config: Config, world: World, dtype: torch.dtype) -> None:

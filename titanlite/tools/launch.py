@@ -84,19 +84,18 @@ def _explaining_memory(config: Config, planned: str | None) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(
-            error, torch.OutOfMemoryError | MemoryError
-        ) and "allocate memory" not in str(error):
+        out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not out_of_memory and "allocate memory" not in str(error):
             raise
-        training = config.training
+        training, parallelism = config.training, config.parallelism
+        keeps_gathered = parallelism.fsdp_reshard_after_forward == "never"
+        replicated = parallelism.data_parallel_replicate_degree > 1
         advice = {
             f"lower training.local_batch_size from {training.local_batch_size}, and set "
             "training.global_batch_size to keep the step's size": training.local_batch_size > 1,
             'set activation_checkpoint.mode = "full"': config.activation_checkpoint.mode != "full",
-            'set parallelism.fsdp_reshard_after_forward = "default"': config.parallelism.fsdp_reshard_after_forward
-            == "never",
-            "lower parallelism.data_parallel_replicate_degree": config.parallelism.data_parallel_replicate_degree
-            > 1,
+            'set parallelism.fsdp_reshard_after_forward = "default"': keeps_gathered,
+            "lower parallelism.data_parallel_replicate_degree": replicated,
             f"lower training.workspace_mib, or training.seq_len from {training.seq_len}": True,
             "use more GPUs, or training.enable_cpu_offload": True,
         }

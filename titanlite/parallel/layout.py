@@ -100,14 +100,31 @@ def plan_layout(config: Config, shape: Shape, ranks: int) -> Layout:
     else:
         fault = next(_faults(layout, shape, seq_lens), "")
     if fault:
-        nearest = sorted(
-            possible_layouts(config, shape, ranks), key=lambda other: _distance(layout, other)
-        )
+        working = [each for each in possible_layouts(config, shape, ranks) if _runs(config, each)]
+        nearest = sorted(working, key=lambda other: _distance(layout, other))
         lines = [f"  {other.flags(settings)}  # {other}" for other in nearest[:3]]
-        raise UserError(
-            "\n".join([fault, f"The nearest layouts that work on {ranks} ranks:", *lines])
+        heading = (
+            f"The nearest layouts that work on {ranks} ranks:"
+            if lines
+            else f"No layout of {ranks} ranks suits this model and batch. Change NGPU, or "
+            "training.global_batch_size."
         )
+        raise UserError("\n".join([fault, heading, *lines]))
     return layout
+
+
+def _runs(config: Config, layout: Layout) -> bool:
+    """Whether the job's batch and schedule, as they are, suit a layout that suits its model."""
+    try:
+        plan_batching(config, layout)
+    except UserError:
+        return False
+    return layout.pipeline == 1 or _interleaves(config.parallelism) is not None
+
+
+def _interleaves(config: Parallelism) -> bool | None:
+    """None for a schedule that is not supported."""
+    return SCHEDULES.get(config.pipeline_parallel_schedule.lower().replace("_", ""))
 
 
 def possible_layouts(config: Config, shape: Shape, ranks: int) -> Iterator[Layout]:
@@ -139,8 +156,7 @@ def _seq_lens(config: Config) -> dict[str, int]:
 
 
 def _stages(config: Parallelism, shape: Shape, pipeline: int) -> int:
-    name = config.pipeline_parallel_schedule
-    interleaved = SCHEDULES.get(name.lower().replace("_", ""))
+    name, interleaved = config.pipeline_parallel_schedule, _interleaves(config)
     if interleaved is None and config.pipeline_parallel_degree > 1:
         zero_bubble = any(part in name.lower() for part in ("zero", "zb", "dualpipe"))
         why = (
@@ -175,11 +191,11 @@ def _faults(layout: Layout, shape: Shape, seq_lens: dict[str, int]) -> Iterator[
             "the feed-forwards' widths (multiples of {})",
         ),
         ("context", layout.context, shape.n_heads // layout.tensor, "the {} heads on each rank"),
+        *(("context", layout.context, n, f"{key} = {{}}") for key, n in seq_lens.items()),
         *(
             ("tensor", layout.tensor, n // layout.context, f"the {{}} tokens of {key} on each rank")
             for key, n in seq_lens.items()
         ),
-        *(("context", layout.context, n, f"{key} = {{}}") for key, n in seq_lens.items()),
     ]
     for kind, degree, number, what in must_divide:
         if number % degree:

@@ -18,6 +18,7 @@ from titanlite.nn.attention import Attention
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.nn.layers import Linear
+from titanlite.nn.unit import Unit
 from titanlite.parallel.collectives import Group, gather_sequence, scatter_sequence
 from titanlite.parallel.shards import distribute, local
 from titanlite.parallel.world import World
@@ -27,13 +28,14 @@ BY_OUTPUT = ("wq", "wq_b", "wk", "wv", "wkv_b", "w1", "w3")
 BY_INPUT = ("wo", "w2")
 
 
-def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, recomputed: Collection[int]) -> None:
-    """`recomputed` lists the layers whose activations checkpointing already looks after."""
-    for layer, block in model.blocks.items():
+def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, recomputed: Collection[Unit]) -> None:
+    """Checkpointing already frees the tokens that are gathered inside `recomputed`."""
+    freed = {module for unit in recomputed for module in unit.modules()}
+    for block in model.blocks.values():
         for module in block.modules():
             if not isinstance(module, Attention | FeedForward):
                 continue
-            module.through = Split(Group.of(mesh), regather=layer not in recomputed)
+            module.through = Split(Group.of(mesh), regather=module not in freed)
             distribute(module, mesh, Shard(0), "sinks")
             for name, child in module.named_children():
                 if name in BY_OUTPUT:

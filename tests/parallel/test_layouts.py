@@ -1,30 +1,132 @@
+"""Tensor, context and pipeline parallelism against one process. all_layouts.py has every pair."""
+
+from pathlib import Path
+
+import numpy as np
 import pytest
 
-from tests.support.jobs import assert_same_training, flags, observe
-
-P = "--parallelism."
-
-
-@pytest.mark.parametrize(
-    "family,ranks,words",
-    [
-        ("gpt_oss", 4, f"{P}tensor_parallel_degree=2 {P}context_parallel_degree=2"),
-        ("deepseek_v3", 4, f"{P}tensor_parallel_degree=2 {P}expert_parallel_degree=2"),
-        ("llama3", 4, f"{P}pipeline_parallel_degree=2"),
-        (
-            "qwen3",
-            4,
-            f"{P}pipeline_parallel_degree=2 {P}tensor_parallel_degree=2 "
-            f"{P}pipeline_parallel_schedule=Interleaved1F1B",
-        ),
-    ],
+from tests.support.jobs import make_trainee, random_batch, relative_gap
+from tests.support.layouts import (
+    alone,
+    assert_exact_and_repeatable,
+    assert_like_one_process,
+    options,
+    split,
+    words,
 )
-def test_l(family, ranks, words):
-    base = flags(
-        family,
-        "--model.args.n_layers=4",
-        "--model.args.mask_documents=true",
-        f"--model.args.tie_embeddings={family == 'qwen3'}",
-        f"{P}expert_capacity_factor=4",
-    )
-    assert_same_training(observe(ranks, base + words.split(), 2), observe(1, base, 2))
+from tests.support.ranks import on_ranks, pools, stop
+from tests.support.saves import saving, succeed, tensors
+from titanlite import load_config
+from titanlite.train.step import forward_backward
+
+TEN_STEPS = [
+    ("gpt_oss", 2, "tensor"),
+    ("deepseek_v3", 2, "context"),
+    ("qwen3", 2, "pipeline"),
+]
+TWO_STEPS = [
+    ("llama3", 2, "context three_keys unmasked"),
+    ("llama3", 2, "pipeline interleaved deep three_rows"),
+    ("llama3", 2, "pipeline pairs lora first_adapted"),
+    ("llama3", 2, "pipeline lora last_adapted"),
+    ("deepseek_v3", 2, "tensor direct_query biases experts exact"),
+    ("deepseek_v3", 2, "tensor lora op"),
+    ("gpt_oss", 2, "context lora experts exact tied"),
+    ("gpt_oss", 4, "context4 expert full"),
+    ("qwen3", 4, "tensor fsdp expert tied rounds full"),
+    ("gpt_oss", 4, "tensor replicate second"),
+    ("qwen3", 4, "context replicate op"),
+    ("gpt_oss", 4, "tensor context"),
+    ("gpt_oss", 4, "tensor fsdp two_heads"),
+    ("llama3", 4, "context fsdp second"),
+    ("llama3", 4, "pipeline4 deep tied experts"),
+    ("deepseek_v3", 4, "pipeline fsdp expert op"),
+    ("llama3", 4, "pipeline replicate tied second"),
+    ("gpt_oss", 4, "pipeline context exact rounds reshard full"),
+    ("qwen3", 4, "pipeline interleaved tensor deep tied rounds reshard"),
+    ("llama3", 4, "pipeline tensor compile"),
+    ("qwen3", 2, "context compile"),
+]
+ROUNDED = [
+    ("llama3", 4, "tensor context fp8"),
+    ("llama3", 2, "pipeline fp8"),
+    ("llama3", 8, "tensor context pipeline bf16"),
+]
+
+
+@pytest.mark.parametrize(("family", "ranks", "names"), TEN_STEPS)
+def test_ten_steps_equal_one_process_and_repeat_bit_for_bit(family, ranks, names):
+    assert_exact_and_repeatable(family, ranks, names)
+
+
+@pytest.mark.parametrize(("family", "ranks", "names"), TWO_STEPS)
+def test_raw_gradients_and_their_norm_equal_one_process(family, ranks, names):
+    assert_like_one_process(family, ranks, names, 2)
+
+
+@pytest.mark.parametrize(("family", "ranks", "names"), ROUNDED)
+def test_in_low_precision_a_layout_is_about_as_near_to_fp32_as_one_process_is(family, ranks, names):
+    actual, expected = split(family, ranks, names, 2), alone(family, names, 2)
+    if 8 in pools:  # No other test uses so many.
+        stop(8)
+    exact = alone(family, "", 2)
+    for name, gradient in exact.gradients.items():
+        ours, theirs = (relative_gap(each.gradients[name], gradient) for each in (actual, expected))
+        assert theirs / 2 < ours < 2 * theirs, name
+    np.testing.assert_allclose(actual.losses, expected.losses, rtol=1e-3)
+
+
+@pytest.mark.parametrize("heads", ["two_heads", "six_heads"])
+def test_uneven_and_empty_shards_of_a_split_weight_are_saved_and_resumed(tmp_path, heads):
+    """Each tensor rank has one sink or three, for FSDP to shard over two ranks."""
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    succeed(saving(unbroken, *options(heads), steps=2))
+    for steps in (1, 2):
+        succeed(saving(run, *options(f"{heads} tensor"), steps=steps), 4)
+    ours = tensors(run, 2)
+    for name, expected in tensors(unbroken, 2).items():
+        assert relative_gap(ours[name], expected) < 1e-4, name
+
+
+def tokens_seen(names):
+    config = load_config(None, words("deepseek_v3", names))
+    trainee, seen = make_trainee(config), []
+    for module in (*trainee.model.routers.values(), trainee.model.output):
+        module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel()))
+    report = forward_backward(trainee, random_batch(config, trainee.world, 1), {}).read()
+    return seen, report.counts.sum(1).tolist()
+
+
+def test_each_token_is_routed_and_scored_by_one_rank():
+    tokens, top_k = 4 * 16, 2
+    expected = [tokens // 4] * 3, [tokens * top_k] * 2  # Two routers and the loss.
+    assert on_ranks(4, tokens_seen, "tensor context expert") == [expected] * 4
+
+
+ROWS = {
+    "FSDP": ["fsdp"],
+    "Replication": ["replicate"],
+    "Expert parallelism, either dispatch": ["expert", "exact"],
+    "Tensor parallelism": ["tensor"],
+    "Context parallelism": ["context"],
+    "Activation checkpointing, any mode": ["full", "op", "experts", "second"],
+    "Gradient accumulation": ["rounds"],
+    "Tied embeddings": ["tied"],
+    "`torch.compile`": ["compile"],
+    "LoRA": ["lora"],
+    "bf16": ["bf16"],
+    "FP8": ["fp8"],
+}
+
+
+def test_the_manual_says_yes_to_the_combinations_that_run_here():
+    text = (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
+    table = text[text.index("| With |") :].split("\n\n")[0].splitlines()
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
+    cases = [{n.rstrip("4") for n in case[2].split()} for case in TEN_STEPS + TWO_STEPS + ROUNDED]
+    assert [row[0] for row in rows] == list(ROWS)
+    for feature, *cells in rows:
+        for kind, cell in zip(map(str.lower, header[1:]), cells, strict=True):
+            assert cell == ("" if ROWS[feature] == [kind] else "Yes")
+            for name in ROWS[feature]:
+                assert any({name, kind} <= case for case in cases), (name, kind)

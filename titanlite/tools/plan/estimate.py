@@ -40,6 +40,8 @@ class Plan:
     peak_tensor_bytes: int
     allowance_bytes: int
     fits: bool
+    busiest_rank: int
+    """The one that computes most. FLOPs and traffic are its own."""
     flops_per_step: int
     sent_within_node: dict[str, int]
     sent_across_nodes: dict[str, int]
@@ -99,6 +101,7 @@ def estimate(config: Config, layout: Layout, card: Card) -> Plan:
         peak_tensor_bytes=peak,
         allowance_bytes=allowance,
         fits=peak + allowance <= card.memory_gib * GIB,
+        busiest_rank=busiest,
         flops_per_step=usages[busiest].work[FLOPS] + usages[busiest].work[FLOPS_8],
         sent_within_node=dict(+within),
         sent_across_nodes=dict(+across),

@@ -5,6 +5,7 @@ It leans on private parts of PyTorch (2.11 to 2.13): fake tensors, and the bodie
 
 import collections
 import contextlib
+import functools
 import gc
 import sys
 import weakref
@@ -50,6 +51,13 @@ def _describe(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return tuple(map(_describe, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    """Some ops, such as SiLU's backward, have a slow formula beside the kernel that really runs."""
+    has = func.has_kernel_for_dispatch_key
+    return func.namespace == "aten" and has(COMPOSITE) and not has(torch._C.DispatchKey.CPU)
 
 
 class Meter(TorchDispatchMode):
@@ -117,7 +125,7 @@ class Meter(TorchDispatchMode):
                 out = OPDEFS[func.name()]._init_fn(*args, **kwargs)
             self.counting = counting
             return out
-        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE):
+        if _is_composite(func):
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
         out = self._run(func, args, kwargs)

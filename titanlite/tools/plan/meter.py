@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._guards import active_fake_mode
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -27,6 +27,7 @@ from titanlite.tools.plan import counts
 aten = torch.ops.aten
 KINDS = ("weights", "gradients", "optimizer", "activations", "gathered weights", "workspace")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 INDICES = (torch.int32, torch.int64, torch.bool)
 
 
@@ -114,7 +115,7 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented
-        if active_fake_mode() is not None:  # A DTensor is working out a shape, on whole tensors.
+        if torch._C._get_dispatch_mode(FAKE_MODE):  # A DTensor works out a shape, on whole tensors.
             return func(*args, **kwargs)
         if self.counting:
             self.usage.work.update(counts.flops(func, args, self.pairs))
@@ -128,11 +129,21 @@ class Meter(TorchDispatchMode):
         if _is_composite(func):
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
+        if func.is_view and isinstance(args[0], FakeTensor):
+            return self._view(func, args, kwargs)
         out = self._run(func, args, kwargs)
         # Looking is slow, and a tiny tensor cannot move the peak.
         if sum(map(self._track, _tensors(out))) > self.usage.peak // 4096:
             self.touch()
         return out
+
+    def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Most calls are views, and the meta kernels make them far faster than the fake mode."""
+        with in_kernel_invocation_manager(self.fake):
+            out = func(*args, **kwargs)
+        if isinstance(out, Tensor):
+            return FakeTensor(self.fake, out, args[0].device)
+        return [FakeTensor(self.fake, part, args[0].device) for part in out]
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not any(

@@ -6,9 +6,11 @@ import dataclasses
 import gc
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from titanlite.config import keys
 from titanlite.config.schema import Config
@@ -51,7 +53,7 @@ def trace(config: Config, layout: Layout, rank: int, kernels: Kernels) -> Usage:
     with fake_ranks(rank, layout.ranks), manual_gc(), _quiet():
         world = World(layout, torch.device("cpu"))
         with meter:
-            with meter.allocating("weights"):
+            with meter.allocating("weights"), _SharedChunks():
                 trainee = build_trainee(
                     config, world, rehearsal=Rehearsal(kernels, Replayer(meter).wrap)
                 )
@@ -76,6 +78,23 @@ def trace(config: Config, layout: Layout, rank: int, kernels: Kernels) -> Usage:
         {key: (n - once[key]) * rounds + once[key] for key, n in each_round.items()}
     )
     return dataclasses.replace(meter.usage, work=work)
+
+
+class _SharedChunks(TorchFunctionMode):
+    """FSDP cuts each weight into a piece for every rank, so a plan would slow with their number.
+
+    On the meta device, pieces of one size can all be the same tensor.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.chunk or len(args) != 2 or not args[0].is_meta or not args[0].numel():
+            return func(*args, **kwargs)
+        (whole, count), dim = args, kwargs.get("dim", 0)
+        size = -(-whole.shape[dim] // count)
+        full, rest = divmod(whole.shape[dim], size)
+        pieces = [whole.narrow(dim, 0, size)] * full + [whole.narrow(dim, 0, rest)] * (rest > 0)
+        return pieces + [whole.narrow(dim, 0, 0)] * (count - len(pieces))
 
 
 @contextlib.contextmanager

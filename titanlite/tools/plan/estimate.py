@@ -9,6 +9,8 @@ from titanlite.config import keys
 from titanlite.config.schema import Config
 from titanlite.models import resolve
 from titanlite.nn.cost import cost, layer_parameters
+from titanlite.nn.decoder import Decoder
+from titanlite.nn.lora import add_adapters
 from titanlite.ops.kernels import choose_kernels
 from titanlite.parallel.layout import Batching, Layout, plan_batching
 from titanlite.parallel.pipeline import balance
@@ -22,7 +24,6 @@ from titanlite.train.trainee import compute_dtype
 CPU = "cpu"
 FRAGMENTATION = 0.08
 CUDA_GIB, NCCL_GIB = 1, 2
-ON_HOST = ("weights", "gradients", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -60,18 +61,14 @@ def estimate(config: Config, layout: Layout, card: Card) -> Plan:
     shape, batching = resolve(config.model)[1], plan_batching(config, layout)
     # PyTorch's kernels. The Triton ones need no more memory.
     kernels = choose_kernels(device, dtype, config.training.workspace_mib)
+    offload = config.training.enable_cpu_offload and card.name != CPU
     usages = {
-        rank: trace(config, layout, rank, kernels)
+        rank: trace(config, layout, rank, kernels, offload)
         for rank in _telling_ranks(config, layout, batching)
     }
 
-    offloaded = ON_HOST if config.training.enable_cpu_offload and card.name != CPU else ()
-    memories = {
-        rank: {kind: 0 if kind in offloaded else size for kind, size in usage.parts.items()}
-        for rank, usage in usages.items()
-    }
-    worst = max(memories, key=lambda rank: sum(memories[rank].values()))
-    peak = sum(memories[worst].values())
+    worst = max(usages, key=lambda rank: usages[rank].peak)
+    peak = usages[worst].peak
     allowance = int(
         FRAGMENTATION * peak + GIB * (CUDA_GIB + NCCL_GIB * (layout.ranks > 1 and card.name != CPU))
     )
@@ -87,8 +84,7 @@ def estimate(config: Config, layout: Layout, card: Card) -> Plan:
         / (layout.stages * batching.per_round)
     )
     links = within.total() / card.node_gb_s / 1e9, across.total() / card.network_gb_s / 1e9
-    size, state = cost(shape, config.training.seq_len), usages[worst].parts["optimizer"]
-    saved = size.parameters * (4 if config.training.dtype == "float32" else 2) * 3
+    size = cost(shape, config.training.seq_len)
     return Plan(
         card=card,
         gpus=layout.ranks,
@@ -97,7 +93,7 @@ def estimate(config: Config, layout: Layout, card: Card) -> Plan:
         parameters=size.parameters,
         active_parameters=size.active_parameters,
         worst_rank=worst,
-        memory=memories[worst],
+        memory=usages[worst].parts,
         peak_tensor_bytes=peak,
         allowance_bytes=allowance,
         fits=peak + allowance <= card.memory_gib * GIB,
@@ -107,10 +103,18 @@ def estimate(config: Config, layout: Layout, card: Card) -> Plan:
         sent_across_nodes=dict(+across),
         step_seconds_lower_bound=max(seconds[busiest], min(seconds.values()) + bubble, *links),
         serial_seconds=seconds[busiest] + bubble + sum(links),
-        checkpoint_bytes=state * 3 // 2 * layout.ranks // layout.replicate
-        if config.lora.rank
-        else saved,
+        checkpoint_bytes=_checkpoint_bytes(config),
     )
+
+
+def _checkpoint_bytes(config: Config) -> int:
+    """The trained weights and their two moments. LoRA's frozen base is not saved again."""
+    shape, master = resolve(config.model)[1], getattr(torch, config.training.dtype)
+    with torch.device("meta"):
+        model = Decoder(shape)
+    if config.lora.rank:
+        add_adapters(model, config.lora, master)
+    return 3 * master.itemsize * sum(p.numel() for p in model.parameters() if p.requires_grad)
 
 
 def _telling_ranks(config: Config, layout: Layout, batching: Batching) -> list[int]:

@@ -25,10 +25,10 @@ from titanlite.tools.plan.meter import Meter, Usage, fake_ranks
 from titanlite.tools.plan.replay import Replayer
 from titanlite.train.device import manual_gc
 from titanlite.train.step import forward_backward
-from titanlite.train.trainee import build_trainee
+from titanlite.train.trainee import Trainee, build_trainee
 
 
-def trace(config: Config, layout: Layout, rank: int, kernels: Kernels) -> Usage:
+def trace(config: Config, layout: Layout, rank: int, kernels: Kernels, offload: bool) -> Usage:
     """Return the rank's peak memory, and its work in a whole step. Needs no process group yet."""
     # A compiled block needs at most what it needs eagerly. Exact dispatch has no sizes to trace.
     config = keys.updated(
@@ -62,6 +62,8 @@ def trace(config: Config, layout: Layout, rank: int, kernels: Kernels) -> Usage:
                 *trainee.optimizer.exp_avg_sq.values(),
             ):
                 meter.relabel(local(moment), "optimizer")
+            if offload:
+                _leave_out_host(meter, trainee)
             gc.collect(1)
             meter.usage = Usage()
             # From the second round on, the earlier ones' gradients are there from the start.
@@ -73,11 +75,22 @@ def trace(config: Config, layout: Layout, rank: int, kernels: Kernels) -> Usage:
             meter.usage.work.clear()
             forward_backward(trainee, batch._replace(microbatches=[]), {})
             once = meter.usage.work.copy()
-            trainee.optimizer.step(1.0, 1.0)
+            if not offload:
+                trainee.optimizer.step(1.0, 1.0)
     work = collections.Counter(
         {key: (n - once[key]) * rounds + once[key] for key, n in each_round.items()}
     )
     return dataclasses.replace(meter.usage, work=work)
+
+
+def _leave_out_host(meter: Meter, trainee: Trainee) -> None:
+    """Shards live on the host. Gathered weights, and gradients until they are reduced, do not."""
+    optimizer = trainee.optimizer
+    moments = *optimizer.exp_avg.values(), *optimizer.exp_avg_sq.values()
+    for tensor in (*trainee.model.parameters(), *moments):
+        meter.release(local(tensor))
+    for weight in optimizer.parameters.values():
+        weight.register_post_accumulate_grad_hook(lambda weight: meter.release(local(weight.grad)))
 
 
 class _SharedChunks(TorchFunctionMode):

@@ -59,6 +59,8 @@ def describe(config: Config, plan: Plan) -> str:
         f"Each step, the busiest GPU computes {plan.flops_per_step / 1e12:,.4g} TFLOP, "
         "recomputation included.",
     ]
+    if resolve(config.model)[1].mask_documents:
+        lines.append("That leaves out attention, whose cost depends on the documents' lengths.")
     if kinds := sorted(plan.sent_within_node | plan.sent_across_nodes):
         lines.append(f"  {'It sends, for':<17}{'within its node':>17}{'across nodes':>17}")
     for kind in kinds:

@@ -3,6 +3,7 @@
 FLOPs are keyed by "flops" or "flops in 8 bits". Traffic is keyed by a `Transfer`.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 FLOPS, FLOPS_8 = "flops", "flops in 8 bits"
+# What an all-reduce is for, by the file that calls it. Any other sums the step's statistics.
+ALL_REDUCES = {
+    "_fsdp_collectives.py": "replicate",
+    "parallel/tensor.py": "tensor",
+    "parallel/pipeline.py": "pipeline",
+}
 
 
 class Transfer(NamedTuple):
@@ -63,6 +70,18 @@ def _attention(q: Tensor, v: Tensor, window: int) -> int:
     return 2 * batch * heads * (width + v.shape[-1]) * (seq * reach - reach * (reach - 1) // 2)
 
 
+def _all_reduce_kind() -> str:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if kind := next((kind for end, kind in ALL_REDUCES.items() if file.endswith(end)), None):
+            return kind
+        if file.endswith(("train/measure.py", "parallel/context.py")):
+            break
+        frame = frame.f_back
+    return "statistics"
+
+
 def traffic(func: Any, args: Sequence[Any]) -> dict[Transfer, int]:
     """The bytes that this rank sends to others, by ring algorithms."""
     if func.namespace not in ("c10d", "_c10d_functional"):
@@ -85,7 +104,7 @@ def traffic(func: Any, args: Sequence[Any]) -> dict[Transfer, int]:
         )
     if name in ("allreduce_", "all_reduce"):
         tensor = args[0][0] if name == "allreduce_" else args[0]
-        return {Transfer("all-reduce", ranks): 2 * tensor.nbytes * others // len(ranks)}
+        return {Transfer(_all_reduce_kind(), ranks): 2 * tensor.nbytes * others // len(ranks)}
     if name == "all_to_all_single":
         kept = args[2][group.rank()] * args[0].shape[1:].numel() * args[0].itemsize
         return {

@@ -19,7 +19,7 @@ from titanlite.nn.cost import cost
 from titanlite.parallel.layout import Layout, plan_batching
 from titanlite.parallel.world import Place
 from titanlite.train.device import GIB, device_name, total_memory
-from titanlite.train.trainee import balancing
+from titanlite.train.trainee import balancing, compute_dtype
 
 log = logging.getLogger(__name__)
 
@@ -68,18 +68,22 @@ def check_step_fits(config: Config, layout: Layout, place: Place) -> str | None:
     planned = _plan_elsewhere(config, layout, place, available)
     if planned is None:
         return None
-    if planned["peak"] > available:
+    # The trace is of the eager step with static buffers. These two can need less.
+    exact = config.parallelism.expert_dispatch == "exact" and layout.expert > 1
+    leaner = config.compile.enable or exact
+    if planned["peak"] > available and not leaner:
         raise UserError(
             f"this job does not fit {device_name(place.device)}.\n{planned['text']}\n{REMEDY}"
         )
-    log.log(logging.INFO if planned["fits"] else logging.WARNING, planned["text"])
+    log.log(logging.INFO if planned["fits"] else logging.WARNING, "%s", planned["text"])
     return planned["text"]
 
 
 def _plan_elsewhere(config: Config, layout: Layout, place: Place, available: int) -> Any:
     """In a process of its own, since a trace needs a fake process group."""
-    chosen = balancing(config)
+    chosen, dtype = balancing(config), compute_dtype(config, place.device)
     portable = {
+        "training.mixed_precision_param": str(dtype).removeprefix("torch."),
         "moe.bias_update_rate": chosen.bias_update_rate,
         "moe.aux_loss_coeff": chosen.aux_loss_coeff,
     }

@@ -9,7 +9,7 @@ from titanlite.models import resolve
 from titanlite.parallel.layout import plan_batching, plan_layout
 from titanlite.tools.plan.cards import Card
 from titanlite.tools.plan.estimate import CUDA_GIB, FRAGMENTATION, NCCL_GIB, Plan, estimate
-from titanlite.tools.plan.search import gpus_needed, search
+from titanlite.tools.plan.search import MOST_GPUS, gpus_needed, search
 from titanlite.train.device import GIB
 
 SHOWN = 8
@@ -113,5 +113,6 @@ def _search(config: Config, gpus: int, card: Card, as_json: bool) -> None:
         )
     else:
         print(
-            f"Nothing fits any number of {card.name}. Lower training.seq_len, or choose a larger card."
+            f"Nothing that was tried fits up to {MOST_GPUS:,} x {card.name}. Lower "
+            "training.seq_len, or choose a larger card."
         )

@@ -57,6 +57,9 @@ def search(config: Config, gpus: int, card: Card, rows: int, budget: int = TRACE
             best = plan, mode
         if best and budget > 0 and (microbatch := _largest_microbatch(config, best[0], rows)) > 1:
             attempt(layout, microbatch, best[1])
+    if not found:  # The guess may be too high, or the budget spent on faster layouts.
+        for layout in _promising(config, gpus, card, rows, leanest=True, slack=1.5)[:1]:
+            attempt(layout, 1, MODES[0])
     return sorted(
         found, key=lambda each: (each.plan.serial_seconds, -each.plan.batching.microbatch)
     )
@@ -102,13 +105,14 @@ def _largest_microbatch(config: Config, plan: Plan, rows: int) -> int:
 
 
 def _promising(
-    config: Config, gpus: int, card: Card, rows: int, leanest: bool = False
+    config: Config, gpus: int, card: Card, rows: int, leanest: bool = False, slack: float = 0.9
 ) -> list[Layout]:
+    """Layouts guessed to need at most `slack` times the card's memory, fastest or leanest first."""
     shape, guesses = resolve(config.model)[1], {}
     model = _Counts(shape, config)
     for layout in possible_layouts(config, shape, gpus):
         memory, seconds = model.guess(layout, card, rows)
-        if memory < 0.9 * card.memory_gib * GIB and rows % (layout.data * layout.pipeline) == 0:
+        if memory < slack * card.memory_gib * GIB and rows % (layout.data * layout.pipeline) == 0:
             guesses[layout] = memory if leanest else seconds
     ordered = sorted(guesses, key=guesses.__getitem__)
     # Layouts that differ only in replication are near twins, and would use up the budget.

@@ -203,7 +203,8 @@ class Meter(TorchDispatchMode):
             kind,
         ]
         self.sizes[kind] += storage.nbytes()
-        if kind == "gathered weights" or (self.kind is None and tensor.dim() == 3):
+        # Tensor parallelism frees its gathered tokens in the way that FSDP frees weights.
+        if kind == "gathered weights" or (self.kind is None and tensor.dim() >= 3):
             self.resizable.add(key)
         return storage.nbytes()
 

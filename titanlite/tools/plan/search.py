@@ -68,7 +68,10 @@ def search(config: Config, gpus: int, card: Card, rows: int, budget: int = TRACE
 def gpus_needed(config: Config, gpus: int, card: Card, rows: int) -> Found | None:
     """Double the GPUs until something fits. The step grows only if they outnumber its rows."""
     while (gpus := gpus * 2) <= MOST_GPUS:
-        for layout in _promising(config, gpus, card, max(rows, gpus), leanest=True)[:1]:
+        fastest, leanest = (
+            _promising(config, gpus, card, max(rows, gpus), lean)[:1] for lean in (False, True)
+        )
+        for layout in dict.fromkeys(fastest + leanest):
             changes = _changes(layout, max(rows, gpus), 1, MODES[0])
             if (plan := estimate(keys.updated(config, changes), layout, card)).fits:
                 return Found(plan, changes)

@@ -134,7 +134,7 @@ def _apply_to_stage(
         if rehearsal:
             block.run = rehearsal.wrap(block.run, layer in recomputed)
     if world.layout.ranks > 1:
-        world.stopwatch.attach(model)
+        world.stopwatch.attach(model, rows_are_split=world.layout.sequence > 1)
     # FSDP also does the casting and offloading. With none of the three, it would only copy.
     if world.layout.ranks > 1 or offload or any(p.dtype != dtype for p in model.parameters()):
         # A pipeline would gather its weights again for every microbatch.

@@ -18,11 +18,12 @@ class Stopwatch:
         self.on_gpu = on_gpu
         self.marks: list[Any] = []
 
-    def attach(self, model: Decoder) -> None:
+    def attach(self, model: Decoder, rows_are_split: bool) -> None:
         """Time the forward pass of the blocks and the loss. Call this before FSDP adds its hooks."""
         for block in model.blocks.values():
-            # In an all-to-all the quick ranks wait for the slow one, and would seem as slow.
-            if not block.sparse or isinstance(block.moe.dispatcher, InPlace):
+            # In a collective the quick ranks wait for the slow one, and would seem as slow.
+            experts_are_split = block.sparse and not isinstance(block.moe.dispatcher, InPlace)
+            if not rows_are_split and not experts_are_split:
                 block.run = self._timed(block.run)
         if model.output is not None:
             model.output.register_forward_pre_hook(self._mark)

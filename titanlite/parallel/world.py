@@ -89,6 +89,7 @@ class World:
                 [rank, rank + layout.ranks - self.stage_ranks] for rank in range(self.stage_ranks)
             ]
             self.pipeline_ends = dist.new_subgroups_by_enumeration(ends)[0]
+            self.groups += [self.pipeline_ends] * (self.pipeline_rank in (0, layout.pipeline - 1))
         self.stopwatch = Stopwatch(device.type == "cuda")
         self.forwards = 0
         """Through pipeline stages. It shows progress, since NCCL does not count sends."""

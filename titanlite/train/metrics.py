@@ -90,11 +90,10 @@ class Metrics(contextlib.ExitStack):
         if self.world.layout.expert > 1:
             line |= {"exact_dispatch": report.exact_dispatch, "replayed": report.replayed}
         if self.world.layout.ranks > 1 and step > self.first_step:
-            busy = report.notes["busy_s"]
-            line |= {
-                "slowest_rank": int(busy.argmax()),
-                "slowest_rank_lag_s": float(busy.max() - np.median(busy)),
-            }
+            # Pipeline stages do different work, so each rank is compared with its own stage.
+            busy = report.notes["busy_s"].reshape(self.world.layout.pipeline, -1)
+            lag = busy - np.median(busy, axis=1, keepdims=True)
+            line |= {"slowest_rank": int(lag.argmax()), "slowest_rank_lag_s": float(lag.max())}
         if report.moe_layers:
             line |= _routing(report, self.rates.tokens_per_step, with_load=shown)
         if self.world.rank == 0:

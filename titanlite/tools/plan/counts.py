@@ -5,7 +5,7 @@ FLOPs are keyed by "flops" or "flops in 8 bits". Traffic is keyed by a `Transfer
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -91,7 +91,9 @@ def traffic(func: Any, args: Sequence[Any]) -> dict[Transfer, int]:
         handles = [arg for arg in args if isinstance(arg, torch.ScriptObject)]
         group = dist.ProcessGroup.unbox(handles[0])
     elif isinstance(args[-1], str):
-        group = dist.distributed_c10d._resolve_process_group(args[-1])  # Private in 2.11 to 2.13.
+        group = dist.distributed_c10d._resolve_process_group(
+            cast(Any, args[-1])
+        )  # Private in 2.11 to 2.13.
     else:
         return {}
     ranks = tuple(dist.get_process_group_ranks(group))

@@ -5,7 +5,7 @@ FLOPs are keyed by "flops" or "flops in 8 bits". Traffic is keyed by a `Transfer
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -91,19 +91,16 @@ def traffic(func: Any, args: Sequence[Any]) -> dict[Transfer, int]:
         handles = [arg for arg in args if isinstance(arg, torch.ScriptObject)]
         group = dist.ProcessGroup.unbox(handles[0])
     elif isinstance(args[-1], str):
-        group = dist.distributed_c10d._resolve_process_group(
-            cast(Any, args[-1])
-        )  # Private in 2.11 to 2.13.
+        resolve: Any = dist.distributed_c10d._resolve_process_group  # Private in 2.11 to 2.13.
+        group = resolve(args[-1])
     else:
         return {}
     ranks = tuple(dist.get_process_group_ranks(group))
     others = len(ranks) - 1
     if name == "send":
-        return (
-            {Transfer("pipeline", (dist.get_rank(), ranks[args[2]])): args[0][0].nbytes}
-            if args[0][0].is_floating_point()
-            else {}
-        )
+        tensor, ends = args[0][0], (dist.get_rank(), ranks[args[2]])
+        # Anything but [batch, seq, dim] is a greeting, which the stages exchange only once.
+        return {Transfer("pipeline", ends): tensor.nbytes} if tensor.dim() == 3 else {}
     if name in ("allreduce_", "all_reduce"):
         tensor = args[0][0] if name == "allreduce_" else args[0]
         return {Transfer(_all_reduce_kind(), ranks): 2 * tensor.nbytes * others // len(ranks)}

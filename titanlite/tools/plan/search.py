@@ -60,9 +60,8 @@ def search(config: Config, gpus: int, card: Card, rows: int, budget: int = TRACE
     if not found:  # The guess may be too high, or the budget spent on faster layouts.
         for layout in _promising(config, gpus, card, rows, leanest=True, slack=1.5)[:1]:
             attempt(layout, 1, MODES[0])
-    return sorted(
-        found, key=lambda each: (each.plan.serial_seconds, -each.plan.batching.microbatch)
-    )
+    # Of two that tie, the larger recomputes less pointwise work, or launches fewer kernels.
+    return sorted(found, key=lambda each: (each.plan.serial_seconds, -each.plan.peak_tensor_bytes))
 
 
 def gpus_needed(config: Config, gpus: int, card: Card, rows: int) -> Found | None:

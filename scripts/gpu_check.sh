@@ -15,10 +15,11 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 # Name, seconds, and Python's arguments, most valuable first. BENCH gets the folder and --tiny.
 PARTS=(
     "doctor          90 -m titanlite doctor"
-    "tests          180 -m pytest -m cuda -v -p no:cacheprovider --continue-on-collection-errors"
-    "layer           80 BENCH layer --modes eager"
-    "step           120 BENCH step --modes eager"
-    "step-compiled  130 BENCH step --modes compiled"
+    "tests          150 -m pytest -m cuda -v -p no:cacheprovider --continue-on-collection-errors"
+    "plan            60 scripts/check_plan.py --one-rank"
+    "layer           70 BENCH layer --modes eager"
+    "step           110 BENCH step --modes eager"
+    "step-compiled  120 BENCH step --modes compiled"
 )
 
 table() {

@@ -7,6 +7,7 @@ graph, which it would break.
 
 import functools
 import itertools
+import logging
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from torch.distributed.tensor import Shard
 from titanlite.nn.decoder import Decoder
 from titanlite.parallel.shards import local
 from titanlite.parallel.world import World
+
+log = logging.getLogger(__name__)
 
 
 def apply_fsdp(
@@ -82,4 +85,17 @@ def reshard(model: Decoder) -> None:
 def _expert_placement(mesh: DeviceMesh, weight: torch.nn.Parameter) -> Shard | None:
     """If the ranks cannot take equally many experts, each takes a part of every one."""
     ranks = mesh["shard"].size()
-    return Shard(1) if len(local(weight)) % ranks and weight.shape[1] % ranks == 0 else None
+    experts = len(local(weight))
+    if experts % ranks and weight.shape[1] % ranks == 0:
+        return Shard(1)
+    if ranks >= 2 * experts:
+        _warn_of_padding(experts, ranks)
+    return None
+
+
+@functools.cache
+def _warn_of_padding(experts: int, ranks: int) -> None:
+    log.warning(
+        f"{ranks} ranks shard {experts} experts and do not divide their width, so gathered weights are "
+        "mostly padding. Raise parallelism.data_parallel_replicate_degree to shard over fewer."
+    )

@@ -68,10 +68,10 @@ def attention_forward(
     documents: Tensor | None,
     window: int,
     scale: float,
-    kernel: str,
+    implementation: str,
 ) -> tuple[Tensor, Tensor]:
     wide_q, wide_k, wide_v = _widen(q, k, v)
-    out, lse = flash.forward(kernel, wide_q, wide_k, wide_v, Mask(window, documents), scale)
+    out, lse = flash.forward(implementation, wide_q, wide_k, wide_v, Mask(window, documents), scale)
     out = out[..., : v.shape[-1]].contiguous()
     if sinks is not None:
         with_sink = torch.logaddexp(lse, sinks.float()[:, None])
@@ -91,11 +91,11 @@ def attention_backward(
     documents: Tensor | None,
     window: int,
     scale: float,
-    kernel: str,
+    implementation: str,
 ) -> list[Tensor]:
     grad, wide_q, wide_k, wide_v, out = _widen(grad, q, k, v, out)
     grads = flash.backward(
-        kernel, grad, wide_q, wide_k, wide_v, out, lse, Mask(window, documents), scale
+        implementation, grad, wide_q, wide_k, wide_v, out, lse, Mask(window, documents), scale
     )
     return [g[..., : t.shape[-1]].contiguous() for g, t in zip(grads, (q, k, v), strict=True)]
 

@@ -102,9 +102,9 @@ def reference_experts(
 
 
 def _matmuls(
-    work: Work, compiler: str, kernel: str, precision: Precision, *adapters: Any
+    work: Work, compiler: str, implementation: str, precision: Precision, *adapters: Any
 ) -> Matmuls:
-    if kernel == "triton":
+    if implementation == "triton":
         from titanlite.ops.triton.experts import TritonMatmuls
 
         assert not precision.recipe and adapters[0] is None
@@ -135,7 +135,7 @@ def experts_forward(
     capacity: int | None,
     workspace: int,
     compiler: str = "",
-    kernel: str = "grouped_mm",
+    implementation: str = "grouped_mm",
     recipe: str = "",
     emulate: bool = False,
     lora_a13: Tensor | None = None,
@@ -147,7 +147,7 @@ def experts_forward(
     order = grouped.sort_pairs(ids, len(w13), capacity, alignment(recipe))
     work = Work(order, scores, x, limit, capacity is not None, workspace, alignment(recipe))
     adapters = lora_a13, lora_b13, lora_a2, lora_b2
-    matmuls = _matmuls(work, compiler, kernel, Precision(recipe, emulate), *adapters)
+    matmuls = _matmuls(work, compiler, implementation, Precision(recipe, emulate), *adapters)
     pre, weighted = matmuls.up(x, w13, b13)
     out = matmuls.down(weighted, w2.mT)
     if b2 is not None:
@@ -173,7 +173,7 @@ def experts_backward(
     workspace: int,
     needs: list[bool],
     compiler: str = "",
-    kernel: str = "grouped_mm",
+    implementation: str = "grouped_mm",
     recipe: str = "",
     emulate: bool = False,
     lora_a13: Tensor | None = None,
@@ -187,7 +187,7 @@ def experts_backward(
         Sorted(pairs, slots, ends), scores, grad, limit, padded, workspace, alignment(recipe)
     )
     adapters = lora_a13, lora_b13, lora_a2, lora_b2
-    matmuls = _matmuls(work, compiler, kernel, Precision(recipe, emulate), *adapters)
+    matmuls = _matmuls(work, compiler, implementation, Precision(recipe, emulate), *adapters)
     if need_x or need_scores or need_w13 or need_b13 or lora_a13 is not None:
         grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre)
     else:

@@ -132,7 +132,7 @@ def test_cudas_unwritten_results_change_no_gradient(case):
 
 
 def test_the_nan_proof_catches_an_unmasked_empty_group(monkeypatch):
-    monkeypatch.setattr(grouped, "weight_gradient", lambda g, x, e, _: F.grouped_mm(g.T, x, offs=e))
+    monkeypatch.setattr(grouped, "zero_idle", lambda product, ends: product)
     with StrictGroupedMm():
         assert gradients("gpt_oss").isnan().any()
 

@@ -53,16 +53,22 @@ class Watchdog:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, trace: Any) -> None:
-        lost_peer = isinstance(error, dist.DistError) or (
-            isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
-        )
-        if lost_peer and self.ranks > 1:
-            # Its first sentence, without the place in the backend's source.
-            reason = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
-            self._end(f"a collective failed ({reason[:160]})", traceback.format_tb(trace))
+        if isinstance(error, RuntimeError):
+            self.end_if_peer_lost(error)
         self.closed.set()
         for thread in self.threads:
             thread.join(2 * ANSWER_SECONDS)
+
+    def end_if_peer_lost(self, error: RuntimeError) -> None:
+        lost = isinstance(error, dist.DistError) or any(
+            word in str(error) for word in ("gloo", "NCCL")
+        )
+        if lost and self.ranks > 1:
+            # Its first sentence, without the place in the backend's source.
+            reason = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
+            self._end(
+                f"a collective failed ({reason[:160]})", traceback.format_tb(error.__traceback__)
+            )
 
     def set_timeout(self, seconds: int) -> None:
         self.seconds, self.moved = seconds, time.monotonic()

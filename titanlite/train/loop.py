@@ -51,7 +51,12 @@ def train(config: Config, world: World) -> bool:
         if run is None:
             return True
         wants_stop = stack.enter_context(stopping.stop_requests(deadline))
-        last = _run_steps(run, watchdog, wants_stop)
+        try:
+            last = _run_steps(run, watchdog, wants_stop)
+        except RuntimeError as error:
+            # Now, while SIGTERM is still caught: torchrun sends it to a dead rank's neighbours.
+            watchdog.end_if_peer_lost(error)
+            raise
     if last == config.training.steps:
         log.info("Training is complete. The run's records are in %s.", folder)
     return last == config.training.steps

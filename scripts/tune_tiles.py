@@ -65,7 +65,8 @@ def layer(shape: Shape, tokens: int, device: torch.device) -> tuple[Work, list[C
     b13 = normal(experts, 2 * hidden).round_() if shape.moe_bias else None
     scores, ids = torch.rand(tokens, experts, device=device).topk(shape.top_k)
     workspace = choose_kernels(device, dtype, None).workspace
-    work = Work(sort_pairs(ids, experts, None), scores, x, shape.swiglu_limit, False, workspace)
+    order = sort_pairs(ids, experts, None, training=False)  # No padding, which may hold NaN.
+    work = Work(order, scores, x, shape.swiglu_limit, False, workspace)
     pre, weighted = TorchMatmuls(work, "").up(x, w13, b13)
     return work, [
         Case("up", hidden, dim, lambda m: m.up(x, w13, b13)),

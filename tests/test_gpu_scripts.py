@@ -104,7 +104,8 @@ def test_counted_flops_are_those_of_three_passes_over_each_pairs_weights(path):
     from scripts.kernel_counts import count
 
     counts = count(FAMILIES["deepseek_v3"].flavors["16B"], 4096, path)
-    assert counts.flops == 3 * 2 * (4096 * 6) * (3 * 2048 * 1408)
+    rows = 4096 * 6 + 64  # The count takes in the room for each expert's blank row.
+    assert counts.flops == 3 * 2 * rows * (3 * 2048 * 1408)
     assert counts.bytes > 3 * 2 * 64 * (3 * 2048 * 1408)
 
 

@@ -1,5 +1,6 @@
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from titanlite.ops.experts import (
 from titanlite.ops.kernels import Kernels
 
 TOKENS, TOP_K, EXPERTS, DIM, HIDDEN = 21, 3, 6, 40, 16
-PAIRS = TOKENS * TOP_K
+ROWS = TOKENS * TOP_K + EXPERTS  # With room for a blank row for each expert.
 ORDER = torch.rand(TOKENS, EXPERTS, generator=torch.Generator().manual_seed(0)).argsort()
 ROUTINGS = {
     "spread": (ORDER[:, :TOP_K], None),
@@ -64,6 +65,17 @@ def test_experts_match_the_reference_with_nan_in_all_padding(routing, workspace,
     assert not any(gradient[idle].any() for gradient in found[3:])
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_only_training_multiplies_an_idle_experts_weights(training):
+    ids, _ = ROUTINGS["idle"]
+    x, *rest = inputs("cpu", ids)
+    with torch.set_grad_enabled(training), mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm):
+        routed_experts(x, ids, *rest, kernels=Kernels(2**20, ""))
+        ends = F.grouped_mm.call_args.kwargs["offs"]
+    idle = int(training)
+    assert grouped.counts_of(ends).tolist() == [idle, TOKENS, TOKENS, idle, TOKENS, idle]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_subset_of_gradients_is_right(device):
     ids, capacity = ROUTINGS["absent"]
@@ -97,8 +109,8 @@ def traced(workspace, frozen=False):
 def test_backward_keeps_the_input_the_pre_activation_the_scores_and_index_maps(frozen):
     saved, calls = traced(2**20, frozen)
     floats = [t.shape for t in saved if t.is_floating_point()]
-    assert floats == [(TOKENS, DIM), (TOKENS, TOP_K), (PAIRS, 2 * HIDDEN)][frozen:]
-    assert all(t.numel() <= PAIRS for t in saved if not t.is_floating_point())
+    assert floats == [(TOKENS, DIM), (TOKENS, TOP_K), (ROWS, 2 * HIDDEN)][frozen:]
+    assert all(t.numel() <= ROWS for t in saved if not t.is_floating_point())
     # Two forward, two for the input, and one for each of w13, w2 and b13: none is recomputed.
     assert sum(op is torch.ops.aten._grouped_mm for op, _ in calls) == (4 if frozen else 7)
 
@@ -106,7 +118,7 @@ def test_backward_keeps_the_input_the_pre_activation_the_scores_and_index_maps(f
 @pytest.mark.parametrize(("workspace", "exists"), [(2**20, True), (4500, False)])
 def test_a_row_per_pair_at_full_width_exists_only_if_it_fits_the_workspace(workspace, exists):
     shapes = {tuple(shape) for _, results in traced(workspace)[1] for shape in results}
-    assert bool(shapes & {(PAIRS, DIM), (TOKENS, TOP_K, DIM)}) == exists
+    assert bool(shapes & {(ROWS, DIM), (TOKENS, TOP_K, DIM)}) == exists
 
 
 @pytest.mark.parametrize("device", DEVICES)

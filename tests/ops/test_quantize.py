@@ -81,7 +81,7 @@ def routing():
 
 
 def test_each_experts_scale_tiles_are_where_torchao_puts_them():
-    order = grouped.sort_pairs(routing(), EXPERTS, 2 * TOKENS, 128)
+    order = grouped.sort_pairs(routing(), EXPERTS, 2 * TOKENS, 128, training=False)
     assert order.ends.tolist() == [0, 128, 256, 384, 512, 768, 768]
     work = grouped.Work(order, torch.ones(TOKENS, 2), torch.ones(1, DIM), 0, True, 2**20, 128)
     rows = len(order.pairs)

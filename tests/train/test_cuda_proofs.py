@@ -131,8 +131,9 @@ def test_cudas_unwritten_results_change_no_gradient(case):
     assert strict.checked and relative_gap(actual, gradients(case)) < 1e-6
 
 
-def test_the_nan_proof_catches_an_unmasked_empty_group(monkeypatch):
-    monkeypatch.setattr(grouped, "zero_idle", lambda product, ends: product)
+def test_the_nan_proof_catches_an_empty_group(monkeypatch):
+    sort = grouped.sort_pairs
+    monkeypatch.setattr(grouped, "sort_pairs", lambda *args: sort(*args[:4], training=False))
     with StrictGroupedMm():
         assert gradients("gpt_oss").isnan().any()
 

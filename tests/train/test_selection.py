@@ -51,7 +51,7 @@ def _cannot_build(_):
 
 FAULTS = {
     "forward": ("combine_kernel", lambda a: a["out"][-30:].zero_(), "the output"),
-    "nan": ("up_kernel", lambda a: a["weighted"][0].fill_(torch.nan), "the output is off by nan"),
+    "nan": ("up_kernel", lambda a: a["weighted"][1].fill_(torch.nan), "the output is off by nan"),
     "scores": ("back_kernel", lambda a: a["grad_scores"].mul_(2), "the gradient of scores"),
     "idle_expert": ("weight_kernel", lambda a: a["out"][0].fill_(1000), "the gradient of w13"),
     "bias": ("bias_kernel", lambda a: a["out"].neg_(), "the gradient of b13"),

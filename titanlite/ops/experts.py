@@ -77,7 +77,8 @@ def routed_experts(
         kernels.experts,
         *precision,
     )
-    return experts_forward(x, ids, scores, w13, w2, b13, b2, *options, *(adapters or ()))[0]
+    last = *(adapters or [None] * 4), torch.is_grad_enabled()
+    return experts_forward(x, ids, scores, w13, w2, b13, b2, *options, *last)[0]
 
 
 def reference_experts(
@@ -142,9 +143,10 @@ def experts_forward(
     lora_b13: Tensor | None = None,
     lora_a2: Tensor | None = None,
     lora_b2: Tensor | None = None,
+    training: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then what backward needs: the pre-activation and the sort."""
-    order = grouped.sort_pairs(ids, len(w13), capacity, alignment(recipe))
+    order = grouped.sort_pairs(ids, len(w13), capacity, alignment(recipe), training)
     work = Work(order, scores, x, limit, capacity is not None, workspace, alignment(recipe))
     adapters = lora_a13, lora_b13, lora_a2, lora_b2
     matmuls = _matmuls(work, compiler, implementation, Precision(recipe, emulate), *adapters)
@@ -220,7 +222,7 @@ def experts_backward(
 @experts_forward.register_fake
 def _(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     capacity, recipe = rest[4], "".join(rest[8:9])  # Trailing defaults are not passed.
-    rows = grouped.row_count(ids, len(w13), capacity, alignment(recipe))
+    rows = grouped.row_count(ids, len(w13), capacity, alignment(recipe), all(rest[14:]))
     maps = [ids.new_empty(shape, dtype=torch.int32) for shape in (rows, ids.shape, len(w13))]
     return x.new_empty(x.shape), x.new_empty(rows, w13.shape[1]), *maps
 
@@ -236,7 +238,8 @@ def _(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, ids, scores, w13, w2, b13, b2, limit, capacity, workspace = inputs[:10]
-    ctx.choices, adapters = inputs[10:14], [t for t in inputs[14:] if t is not None]
+    ctx.choices, adapters = inputs[10:14], [t for t in inputs[14:18] if t is not None]
+    assert inputs[18], "the weights' gradients need the blank rows of a sort for training"
     ctx.needs = [t is not None and t.requires_grad for t in (x, scores, w13, w2, b13, b2)]
     ctx.options = limit, capacity is not None, workspace
     x = x if w13.requires_grad or adapters else None
@@ -250,7 +253,7 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     arguments = *saved[:10], *ctx.options, ctx.needs, *ctx.choices, *saved[10:]
     found = iter(experts_backward(grad.contiguous(), *arguments))
     x, *others = (next(found) if need else None for need in ctx.needs)
-    return x, None, *others, *[None] * 7, *(list(found) or [None] * 4)
+    return x, None, *others, *[None] * 7, *(list(found) or [None] * 4), None
 
 
 experts_forward.register_autograd(_backward, setup_context=_save)

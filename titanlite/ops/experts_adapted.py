@@ -55,7 +55,7 @@ class AdaptedMatmuls:
         (a13, b13, a2, b2), ends = self.adapters, self.plain.work.order.ends
 
         def by_expert(left: Tensor, right: Tensor) -> Tensor:
-            return grouped.zero_idle(F.grouped_mm(left.T, right, offs=ends), ends)
+            return F.grouped_mm(left.T, right, offs=ends)
 
         return Adapters(
             self.plain.weight_gradient(

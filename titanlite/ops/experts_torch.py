@@ -94,20 +94,11 @@ class TorchMatmuls:
         return grad_pre, join(work.row_blocks, 0, project), weighted
 
     def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:
-        ends = self.work.order.ends
-        blocks = self.work.columns_of(max(len(by_row), len(ends) * by_row.shape[1]))
+        work, blocks = self.work, self.work.column_blocks
+        if len(blocks) > 1:  # The parts of the gradient are then temporaries too.
+            blocks = work.columns_of(max(len(by_row), len(work.order.ends) * by_row.shape[1]))
         multiply = self.outer_products(by_token, by_row, token_side_first)
-        if len(blocks) == 1:
-            return grouped.zero_idle(multiply(blocks[0]), ends)
-        sizes = [by_token.shape[1], by_row.shape[1]]
-        whole = by_row.new_empty(len(ends), *(sizes if token_side_first else sizes[::-1]))
-        for columns in blocks:
-            grouped.zero_idle(
-                multiply(columns),
-                ends,
-                whole[:, columns] if token_side_first else whole[..., columns],
-            )
-        return whole
+        return join(blocks, 1 if token_side_first else 2, multiply)
 
     def bias_gradient(self, grad_pre: Tensor) -> Tensor:
         return grouped.sum_by_expert(grad_pre, self.work.order.ends)

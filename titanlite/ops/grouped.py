@@ -17,6 +17,7 @@ class Sorted(NamedTuple):
     """Where each token-expert pair sits among the sorted rows.
 
     Rows past `ends[-1]` are padding. They may hold anything, NaN included, and are never read.
+    A row before that which no slot points at is blank: it is multiplied, with a score of zero.
     """
 
     pairs: Tensor
@@ -32,31 +33,41 @@ class Sorted(NamedTuple):
         return (self.ends - rows.start).clamp_(0, rows.stop - rows.start)
 
 
-def row_count(ids: Tensor, experts: int, capacity: int | None, align: int = 1) -> int:
+def row_count(
+    ids: Tensor, experts: int, capacity: int | None, align: int = 1, training: bool = True
+) -> int:
     if capacity is None:
-        return ids.numel()
-    return (min(capacity, ids.numel()) + experts * (align - 1)) // align * align + align
+        return ids.numel() + experts * training
+    return (min(capacity, ids.numel()) + experts * (align - 1 + training)) // align * align + align
 
 
-def sort_pairs(ids: Tensor, experts: int, capacity: int | None, align: int = 1) -> Sorted:
+def sort_pairs(
+    ids: Tensor, experts: int, capacity: int | None, align: int = 1, training: bool = True
+) -> Sorted:
     """Sort the pairs of `ids` [tokens, top_k] by expert.
 
     With a `capacity`, an id may also be `experts`, which marks an absent pair. There is then room
     for that many pairs, and one more row that is always padding. `align` also needs one: it pads
     each expert's rows to a multiple.
+
+    In `training` an idle expert gets one blank row. Some cards leave an empty group's weight
+    gradient unwritten, and zeroing it afterwards would be a pass over every expert's.
     """
-    flat = ids.flatten() if capacity is None else F.pad(ids.flatten(), (0, 1), value=experts)
-    sorted_ids, pairs = flat.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
+    every = torch.arange(experts + 1, device=ids.device)
+    # The id of each idle expert. The others become absent, as the last always is.
+    blanks = every.scatter(0, ids.flatten(), experts) if training else every[-1:]
+    narrow = torch.int16 if experts < 2**15 else torch.int32
+    sorted_ids, pairs = torch.cat([ids.flatten(), blanks]).to(narrow).sort(stable=True)
     slots = pairs.argsort(stable=True)[: ids.numel()].view_as(ids)
-    every = torch.arange(experts, device=ids.device, dtype=sorted_ids.dtype)
-    ends = torch.searchsorted(sorted_ids, every, right=True, out_int32=True)
+    ends = torch.searchsorted(sorted_ids, every[:-1].to(narrow), right=True, out_int32=True)
+    rows = row_count(ids, experts, capacity, 1, training)
     if capacity is not None:
-        last = row_count(ids, experts, capacity) - 1
-        ends = ends.clamp(max=last)
-        slots = slots.masked_fill(slots >= ends[-1], last)
-        pairs = pairs[: last + 1].clamp(max=max(ids.numel() - 1, 0))
-    order = Sorted(pairs.int(), slots.int(), ends)
-    return order if align == 1 else _aligned(order, row_count(ids, experts, capacity, align), align)
+        ends = ends.clamp(max=rows - 1)
+        slots = slots.masked_fill(slots >= ends[-1], rows - 1)
+    order = Sorted(pairs[:rows].clamp(max=ids.numel() - 1).int(), slots.int(), ends)
+    if align == 1:
+        return order
+    return _aligned(order, row_count(ids, experts, capacity, align, training), align)
 
 
 def _aligned(order: Sorted, rows: int, align: int) -> Sorted:
@@ -93,10 +104,10 @@ class Work:
         self.row_blocks = blocks(rows, dim * size, workspace, align)
         self.dim, self.size, self.workspace, self.align = dim, size, workspace, align
         self.column_blocks = self.columns_of(rows)
-        if align > 1:  # Padding among an expert's rows is multiplied, so it must weigh nothing.
-            row = torch.arange(rows, device=like.device)
-            self.is_padding = (order.slots.flatten()[order.pairs] != row) | (row >= order.ends[-1])
-            self.scores.masked_fill_(self.is_padding, 0)
+        row = torch.arange(rows, device=like.device, dtype=torch.int32)
+        self.is_padding = order.slots.flatten().index_select(0, order.pairs) != row
+        self.is_padding |= row >= order.ends[-1]
+        self.scores.masked_fill_(self.is_padding, 0)
 
     def columns_of(self, rows: int) -> list[slice]:
         """Cut dim so that a block of this many rows fits the workspace."""
@@ -134,12 +145,6 @@ def sum_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
     """The gradient of `expand_bias`. A matmul with ones, since an indexed sum would use atomics."""
     sums = F.grouped_mm(rows.new_ones(len(rows), 8).T, rows, offs=ends)[:, 0]
     return sums.masked_fill((counts_of(ends) == 0)[:, None], 0)
-
-
-def zero_idle(product: Tensor, ends: Tensor, out: Tensor | None = None) -> Tensor:
-    """Some cards leave an empty group's weight gradient unwritten. In place, or into `out`."""
-    used = (counts_of(ends) > 0)[:, None, None]
-    return torch.where(used, product, product.new_zeros(()), out=product if out is None else out)
 
 
 def sum_by_token(rows: Tensor, slots: Tensor, padded: bool) -> Tensor:

@@ -40,7 +40,8 @@ def cross_entropy(
     log_probs = torch.log_softmax(logits, -1, out=logits)
     picked = log_probs.gather(1, labels[:, None])
     if need_grad:
-        logits = log_probs.exp_().scatter_(1, labels[:, None], picked.expm1()).to(dtype)
+        logits = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
+        torch.exp(log_probs, out=logits).scatter_(1, labels[:, None], picked.expm1().to(dtype))
     return -picked[:, 0], logits
 
 
@@ -71,10 +72,11 @@ def loss_and_gradients(
         block_loss = loss.cross_entropy
     elif kernels.loss_compiler and training:
         block_loss = fused(fusable_cross_entropy, kernels.loss_compiler)
-    for rows in blocks(len(x), 4 * len(weight), kernels.workspace):
-        losses[rows], grad = block_loss(
-            mm_fp32(x[rows], weight.T), targets[rows], x.dtype, training
-        )
+    parts = blocks(len(x), 4 * len(weight), kernels.workspace)
+    room = losses.new_empty(parts[0].stop, len(weight))
+    for rows in parts:
+        logits = mm_fp32(x[rows], weight.T, out=room[: rows.stop - rows.start])
+        losses[rows], grad = block_loss(logits, targets[rows], x.dtype, training)
         if grad_x is not None:
             torch.mul(grad @ weight, counted[rows, None], out=grad_x[rows])
         if need_weight and grad_weight is None:

@@ -13,8 +13,10 @@ def _upcasts(a: Tensor) -> bool:
     return torch.compiler.is_compiling() or a.untyped_storage().device.type != "meta"
 
 
-def mm_fp32(a: Tensor, b: Tensor) -> Tensor:
-    return a.float() @ b.float() if _upcasts(a) else torch.mm(a, b, out_dtype=torch.float32)
+def mm_fp32(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    if _upcasts(a):
+        return torch.mm(a.float(), b.float(), out=out)
+    return torch.mm(a, b, out_dtype=torch.float32, out=out)
 
 
 def add_mm_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:

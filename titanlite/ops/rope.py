@@ -6,9 +6,20 @@ import torch
 from torch import Tensor
 
 
-def _turn(a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    first, second = torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)
-    return [first.to(a.dtype), second.to(a.dtype)]
+def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, interleave: bool) -> Tensor:
+    a, b = _pairs(x, interleaved)
+    if torch.compiler.is_compiling():  # It cannot trace writes into a part of a tensor.
+        halves = [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
+        return torch.stack(halves, dim=-1 if interleave else -2).flatten(-2)
+    out = x.new_empty(x.shape)
+    first, second = _pairs(out, interleave)
+    torch.addcmul(a * cos, b, sin, value=-1, out=first)
+    torch.addcmul(b * cos, a, sin, out=second)
+    return out
 
 
 class _Rotate(torch.autograd.Function):
@@ -16,16 +27,12 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.interleaved = interleaved
-        a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
-        return torch.cat(_turn(a, b, cos, sin), dim=-1)
+        return _turn(x, cos, sin, interleaved, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        a, b = grad.chunk(2, dim=-1)
-        halves = _turn(a, b, cos, -sin)
-        grad = torch.stack(halves, dim=-1).flatten(-2) if ctx.interleaved else torch.cat(halves, -1)
-        return grad, None, None, None
+        return _turn(grad, cos, -sin, False, ctx.interleaved), None, None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

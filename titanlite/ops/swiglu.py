@@ -13,8 +13,8 @@ from torch import Tensor
 
 ALPHA = 1.702
 
-# The gradient of silu in one pass. It has no public name (2.11 to 2.13).
-_silu_backward = torch.ops.aten.silu_backward
+# silu into a given tensor, and its gradient in one pass, have no public names (2.11 to 2.13).
+_silu, _silu_backward = torch.ops.aten.silu, torch.ops.aten.silu_backward
 
 
 def reference_swiglu(gate: Tensor, up: Tensor, limit: float = 0.0) -> Tensor:
@@ -44,13 +44,14 @@ def weighted_activation_backward(
         clamped = gate != pre.chunk(2, dim=-1)[0], up != pre.chunk(2, dim=-1)[1]
         gate, up = gate.mul_(ALPHA), up.add_(1)
     factor = 1 / ALPHA if limit else 1.0
-    glu = F.silu(gate)
+    # The results serve as scratch space.
+    glu = _silu.out(gate, out=grad_gate)
     torch.mul(grad, glu, out=grad_up)
-    grad_scores = (grad_up * up).sum(-1, dtype=scores.dtype) * factor
+    grad_scores = torch.mul(grad_up, up, out=weighted).sum(-1, dtype=scores.dtype) * factor
     grad_up.mul_(scores * factor)
-    up = up * scores
-    torch.addcmul(glu.new_zeros(()), glu, up, value=factor, out=weighted)
-    _silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad_gate)
+    grad.mul_(torch.mul(up, scores, out=weighted))
+    torch.addcmul(glu.new_zeros(()), glu, weighted, value=factor, out=weighted)
+    _silu_backward.grad_input(grad, gate, grad_input=grad_gate)
     if limit:
         grad_gate.masked_fill_(clamped[0], 0)
         grad_up.masked_fill_(clamped[1], 0)
@@ -73,12 +74,12 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.silu(gate) * up
+        return F.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        return _silu_backward(grad * up, gate), grad * F.silu(gate)
+        return _silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def fake_rank(config: Config, ranks: int) -> Iterator[Trainee]:
 
 
 class Alive(TorchDispatchMode):
-    """Follows the storage of every result. One that was resized to nothing counts as nothing."""
+    """Follows the storage of every result. One that FSDP resized to nothing counts as nothing."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -9,7 +9,9 @@ from titanlite.nn.context import Context
 from titanlite.nn.cost import cost
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
+from titanlite.ops import grouped
 from titanlite.ops.kernels import Kernels
+from titanlite.ops.remake import kept
 
 aten = torch.ops.aten
 CASES = ["llama", "llama_tied", "deepseek_v3", "gpt_oss"]
@@ -65,7 +67,10 @@ def test_the_flop_formula_agrees_with_a_traced_count(case, monkeypatch):
         return torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q, k), v)
 
     monkeypatch.setattr("titanlite.nn.attention.attention", banded)
-    # Expert biases are added by small matmuls, which are no part of the model's FLOPs.
+    # The model's FLOPs leave out remade keys and values, blank rows and the experts' biases.
+    monkeypatch.setattr("titanlite.nn.attention.remade", kept)
+    sort = grouped.sort_pairs
+    monkeypatch.setattr(grouped, "sort_pairs", lambda *args: sort(*args[:4], training=False))
     shape = parity_shape(case)[1].model_copy(update={"moe_bias": False})
     model, tokens = Decoder(shape), random_tokens(2, 24)
     initialize(model, 0, torch.device("cpu"))

@@ -7,13 +7,15 @@ from torch import Tensor, nn
 
 from titanlite.nn.context import Context, Rotation
 from titanlite.nn.init import BASE_STD, Init, depth_std
-from titanlite.nn.layers import Linear, RmsNorm, Through, own, parameter, straight_through
+from titanlite.nn.layers import Last, Linear, RmsNorm, Through, own, parameter, straight_through
 from titanlite.nn.rope import softmax_scale
 from titanlite.nn.shape import Shape
 from titanlite.ops.attention import attention, reference_attention
 from titanlite.ops.flash import Mask
+from titanlite.ops.remake import Cheap, pinned, remade
 from titanlite.ops.rope import rotate
 
+Use = Callable[[Tensor, Tensor, Tensor], Tensor]
 LATENT_NORM_EPS = 1e-6  # transformers fixes it, whatever the model's other norms use.
 
 
@@ -29,17 +31,22 @@ class Attention(nn.Module):
         self.sinks = parameter(shape.n_heads) if shape.sinks else None
         self.inits = {"sinks": Init(depth_std(layer))}
         self.through: Through = straight_through
+        # Context parallelism replaces these two.
+        self.place: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda k, v: (k, v)
         self.attend: Callable[..., Tensor] = attention
+        self.cheap: Cheap = remade
 
-    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """Return q, k and v, each [batch, seq, heads, width]."""
+    def project(self, x: Tensor, rotation: Rotation, use: Use) -> Tensor:
+        """Return `use(q, k, v)`. Each is [batch, seq, heads, width]."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
-        return self.through(x, lambda x: self._heads(x, rotation, context), self.wo)
+        def body(x: Tensor, last: Last) -> Tensor:
+            return last(self.project(x, rotation, lambda q, k, v: self._heads(q, k, v, context)))
 
-    def _heads(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
-        q, k, v = self.project(x, rotation)
+        return self.through(x, body, self.wo, self.cheap)
+
+    def _heads(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         if context.cache is None or context.positions is None:
             mask = Mask(self.window, context.documents)
             out = self.attend(q, k, v, own(self, "sinks"), mask, self.scale, context.kernels)
@@ -60,11 +67,12 @@ class GroupedQueryAttention(Attention):
         self.q_norm = RmsNorm(shape.qk_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RmsNorm(shape.qk_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
-    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, rotation: Rotation, use: Use) -> Tensor:
         q, k, v = (
             w(x).unflatten(-1, (-1, self.shape.qk_width)) for w in (self.wq, self.wk, self.wv)
         )
-        return rotate(self.q_norm(q), *rotation), rotate(self.k_norm(k), *rotation), v
+        q, k = rotate(self.q_norm(q), *rotation), rotate(self.k_norm(k), *rotation)
+        return use(q, *self.place(k, v))
 
 
 class LatentAttention(Attention):
@@ -82,15 +90,20 @@ class LatentAttention(Attention):
         self.kv_norm = RmsNorm(rank, LATENT_NORM_EPS)
         self.wkv_b = Linear(rank, shape.n_heads * (nope + shape.v_width), BASE_STD)
 
-    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, rotation: Rotation, use: Use) -> Tensor:
         shape = self.shape
         nope, rope = shape.qk_nope_head_dim, shape.rope_width
         q = self.wq_b(self.q_norm(self.wq_a(x))) if shape.q_lora_rank else self.wq(x)
         q_nope, q_rope = q.unflatten(-1, (-1, nope + rope)).split([nope, rope], -1)
         latent, k_rope = self.wkv_a(x).split([shape.kv_lora_rank, rope], -1)
-        kv = self.wkv_b(self.kv_norm(latent)).unflatten(-1, (-1, nope + shape.v_width))
-        k_nope, v = kv.split([nope, shape.v_width], -1)
-        q_rope = rotate(q_rope, *rotation, interleaved=True)
-        k_rope = rotate(k_rope[:, :, None], *rotation, interleaved=True).expand_as(q_rope)
-        # As a view, v would keep all of kv alive until backward.
-        return torch.cat([q_nope, q_rope], -1), torch.cat([k_nope, k_rope], -1), v.contiguous()
+        q = torch.cat([q_nope, rotate(q_rope, *rotation, interleaved=True)], -1)
+        narrow = self.kv_norm(latent), rotate(k_rope[:, :, None], *rotation, interleaved=True)
+        wkv_b = pinned(self.wkv_b)
+
+        def expand(latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor]:
+            kv = wkv_b(latent).unflatten(-1, (-1, nope + shape.v_width))
+            k_nope, v = kv.split([nope, shape.v_width], -1)
+            k = torch.cat([k_nope, k_rope.expand(-1, -1, v.shape[2], -1)], -1)
+            return self.place(k, v.contiguous())  # As a view, v would keep all of kv alive.
+
+        return self.cheap(expand, narrow, lambda k, v: use(q, k, v))

@@ -19,6 +19,7 @@ from titanlite.nn.shape import Shape
 from titanlite.nn.unit import Unit
 from titanlite.ops.kernels import choose_kernels
 from titanlite.ops.loss import linear_loss
+from titanlite.ops.remake import Cheap, pinned, remade
 
 
 class Block(Unit):
@@ -28,6 +29,7 @@ class Block(Unit):
         self.attention_norm = RmsNorm(shape.dim, shape.norm_eps)
         self.attention = attention(shape, layer)
         self.ffn_norm = RmsNorm(shape.dim, shape.norm_eps)
+        self.cheap: Cheap = remade
         self.sparse = layer in shape.moe_layers
         if self.sparse:
             self.moe = MoE(shape, layer, balancing)
@@ -46,10 +48,11 @@ class Block(Unit):
     def compute(
         self, x: Tensor, rotation: Rotation, context: Context
     ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-        x = x + self.attention(self.attention_norm(x), rotation, context)
+        first, second = pinned(self.attention_norm), pinned(self.ffn_norm)
+        x = x + self.cheap(first, [x], lambda normed: self.attention(normed, rotation, context))
         if not self.sparse:
-            return x + self.feed_forward.forward(self.ffn_norm(x)), None
-        out, stats = self.moe(self.ffn_norm(x), context)
+            return x + self.cheap(second, [x], self.feed_forward.forward), None
+        out, stats = self.cheap(second, [x], lambda normed: self.moe(normed, context))
         return x + out, tuple(stats)  # PyTorch 2.11 cannot compile a named one out of a checkpoint.
 
 

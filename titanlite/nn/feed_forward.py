@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from titanlite.nn.init import BASE_STD, depth_std
-from titanlite.nn.layers import Linear, Through, straight_through
+from titanlite.nn.layers import Last, Linear, Through, straight_through
 from titanlite.nn.unit import Unit
+from titanlite.ops.remake import Cheap, remade
 from titanlite.ops.swiglu import swiglu
 
 
@@ -15,6 +16,10 @@ class FeedForward(Unit):
         self.w3 = Linear(dim, hidden, depth_std(layer))
         self.w2 = Linear(hidden, dim, depth_std(layer))
         self.through: Through = straight_through
+        self.cheap: Cheap = remade
 
     def compute(self, x: Tensor) -> Tensor:
-        return self.through(x, lambda x: swiglu(self.w1(x), self.w3(x)), self.w2)
+        def body(x: Tensor, last: Last) -> Tensor:
+            return self.cheap(swiglu, [self.w1(x), self.w3(x)], last)
+
+        return self.through(x, body, self.w2, self.cheap)

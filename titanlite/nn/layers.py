@@ -11,6 +11,7 @@ from titanlite.nn.init import ONES, ZEROS, Init
 from titanlite.ops.norm import rms_norm
 from titanlite.ops.quantize import HIGH
 from titanlite.ops.quantized_linear import quantized_linear
+from titanlite.ops.remake import Cheap
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -50,12 +51,15 @@ class Linear(nn.Module):
         return f"{self.weight.shape[1]} -> {self.weight.shape[0]} {self.precision.recipe}".strip()
 
 
-Through = Callable[[Tensor, Callable[[Tensor], Tensor], Linear], Tensor]
+Last = Callable[[Tensor], Tensor]
+Body = Callable[[Tensor, Last], Tensor]
+"""Attention or a feed-forward, given its input and the projection to end with."""
+Through = Callable[[Tensor, Body, Linear, Cheap], Tensor]
 
 
-def straight_through(x: Tensor, hidden: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
-    """How attention and the feed-forward apply their two halves, unless tensor parallelism splits them."""
-    return last(hidden(x))
+def straight_through(x: Tensor, body: Body, last: Linear, cheap: Cheap) -> Tensor:
+    """How a `Body` is applied, unless tensor parallelism splits it."""
+    return body(x, last)
 
 
 class Embedding(nn.Module):

@@ -114,12 +114,7 @@ def _apply_to_stage(
 ) -> None:
     recomputed = recomputed_layers(model, config.activation_checkpoint)
     if world.tensor_mesh is not None:
-        recompute = config.activation_checkpoint
-        only_bulk = (recompute.mode, recompute.selective_ac_option) == ("selective", "experts")
-        blocks = [model.blocks[layer] for layer in recomputed]
-        apply_tensor_parallel(
-            model, world.tensor_mesh, [block.bulk if only_bulk else block for block in blocks]
-        )
+        apply_tensor_parallel(model, world.tensor_mesh)
     if world.context_mesh is not None:
         apply_context_parallel(model, Group.of(world.context_mesh))
     if world.sequence_mesh is not None:

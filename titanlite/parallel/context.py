@@ -20,8 +20,9 @@ SEQUENCE, HEADS = 1, 2
 
 
 def apply_context_parallel(model: Decoder, group: Group) -> None:
+    by_heads = ByHeads(group)
     for block in model.blocks.values():
-        block.attention.attend = ByHeads(group)
+        block.attention.place, block.attention.attend = by_heads.place, by_heads.attend
 
 
 def balance_whole_rows(model: Decoder, group: Group) -> None:
@@ -34,7 +35,14 @@ def balance_whole_rows(model: Decoder, group: Group) -> None:
 class ByHeads:
     group: Group
 
-    def __call__(
+    def place(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        ranks = self.group.size
+        if (copies := ranks // math.gcd(ranks, k.shape[HEADS])) > 1:  # Fewer key heads than ranks.
+            k, v = (t[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for t in (k, v))
+        k, v = (swap(t, self.group, split=HEADS, join=SEQUENCE) for t in (k, v))
+        return k, v
+
+    def attend(
         self,
         q: Tensor,
         k: Tensor,
@@ -44,11 +52,8 @@ class ByHeads:
         scale: float,
         kernels: Kernels,
     ) -> Tensor:
-        ranks = self.group.size
-        if (copies := ranks // math.gcd(ranks, k.shape[HEADS])) > 1:  # Fewer key heads than ranks.
-            k, v = (t[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for t in (k, v))
-        q, k, v = (swap(t, self.group, split=HEADS, join=SEQUENCE) for t in (q, k, v))
-        sinks = None if sinks is None else sinks.chunk(ranks)[self.group.rank]
+        q = swap(q, self.group, split=HEADS, join=SEQUENCE)
+        sinks = None if sinks is None else sinks.chunk(self.group.size)[self.group.rank]
         return swap(
             attention(q, k, v, sinks, mask, scale, kernels), self.group, split=SEQUENCE, join=HEADS
         )

@@ -8,9 +8,12 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from titanlite.config.schema import ActivationCheckpoint
-from titanlite.nn.decoder import Decoder
+from titanlite.nn.attention import Attention
+from titanlite.nn.decoder import Block, Decoder
+from titanlite.nn.feed_forward import FeedForward
 from titanlite.ops.flash import SDPA_OPS
 from titanlite.ops.quantized_linear import SCALED_MM
+from titanlite.ops.remake import kept
 from titanlite.parallel.collectives import SCATTER_OP
 from titanlite.parallel.exchange import SIZES_OP, TRANSFER_OPS
 
@@ -39,12 +42,12 @@ def apply_recompute(model: Decoder, config: ActivationCheckpoint) -> None:
     option = config.selective_ac_option if config.mode == "selective" else None
     for layer in recomputed_layers(model, config):
         block = model.blocks[layer]
-        if option == "experts":
-            block.bulk.run = _recomputed(block.bulk.run, keep=())
-        elif option == "op":
-            block.run = _recomputed(block.run, keep=(*ROUTING, *COSTLY))
-        else:
-            block.run = _recomputed(block.run, keep=tuple(ROUTING) if block.sparse else ())
+        unit = block.bulk if option == "experts" else block
+        keep = ROUTING + COSTLY if option == "op" else ROUTING * (unit is block and block.sparse)
+        unit.run = _recomputed(unit.run, tuple(keep))
+        for module in unit.modules():
+            if isinstance(module, Block | Attention | FeedForward):
+                module.cheap = kept
 
 
 @functools.cache  # One function for all blocks, so that they share their compiled code.

@@ -5,7 +5,6 @@ tokens, compute with a share of the heads or of the width, and scatter the sums.
 routers and the loss included, works on the rank's own tokens with whole weights.
 """
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -17,8 +16,8 @@ from torch.distributed.tensor import Shard
 from titanlite.nn.attention import Attention
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.feed_forward import FeedForward
-from titanlite.nn.layers import Linear
-from titanlite.nn.unit import Unit
+from titanlite.nn.layers import Body, Linear
+from titanlite.ops.remake import Cheap
 from titanlite.parallel.collectives import Group, gather_sequence, scatter_sequence
 from titanlite.parallel.shards import distribute, local
 from titanlite.parallel.world import World
@@ -28,14 +27,12 @@ BY_OUTPUT = ("wq", "wq_b", "wk", "wv", "wkv_b", "w1", "w3")
 BY_INPUT = ("wo", "w2")
 
 
-def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, recomputed: Collection[Unit]) -> None:
-    """Checkpointing already frees the tokens that are gathered inside `recomputed`."""
-    freed = {module for unit in recomputed for module in unit.modules()}
+def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
     for block in model.blocks.values():
         for module in block.modules():
             if not isinstance(module, Attention | FeedForward):
                 continue
-            module.through = Split(Group.of(mesh), regather=module not in freed)
+            module.through = Split(Group.of(mesh))
             distribute(module, mesh, Shard(0), "sinks")
             for name, child in module.named_children():
                 if name in BY_OUTPUT:
@@ -47,31 +44,16 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, recomputed: Collecti
 @dataclass(frozen=True)
 class Split:
     group: Group
-    regather: bool
 
-    def __call__(self, x: Tensor, hidden: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
-        tokens = gather_sequence(x, self.group)
-        inner = hidden(tokens)
-        if self.regather and inner.requires_grad and not torch.compiler.is_compiling():
-            self._free_until_backward(tokens.data, x.detach(), inner)
-        out = scatter_sequence(last.product(inner, None), self.group)
+    def __call__(self, x: Tensor, body: Body, last: Linear, cheap: Cheap) -> Tensor:
+        # Kept for backward, the gathered tokens would not shrink with the degree.
+        part = cheap(
+            lambda x: gather_sequence(x, self.group),
+            [x],
+            lambda tokens: body(tokens, lambda inner: last.product(inner, None)),
+        )
+        out = scatter_sequence(part, self.group)
         return out if last.bias is None else out + last.bias
-
-    def _free_until_backward(self, tokens: Tensor, own: Tensor, after: Tensor) -> None:
-        """The projections keep the gathered tokens, which would not shrink with the degree.
-
-        As FSDP does with weights, free their memory now and gather into it again in backward.
-        """
-        held, size = [tokens, own], tokens.untyped_storage().nbytes()
-        tokens.untyped_storage().resize_(0)
-
-        def refill(_: Tensor) -> None:
-            tokens, own = held
-            held.clear()
-            tokens.untyped_storage().resize_(size)
-            tokens.copy_(gather_sequence(own, self.group))
-
-        after.register_hook(refill)
 
 
 @torch.no_grad()

@@ -1,0 +1,75 @@
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.devices import DEVICES, normal
+from titanlite.ops.remake import kept, pinned, remade
+
+
+def two_layers(cheap, x, first, second, made):
+    """Saves what was made whole, as views with other strides and offsets, and through a nesting."""
+
+    def make(x):
+        results = x.sin(), x.cos()
+        made.extend(weakref.ref(each.untyped_storage()) for each in results)
+        return results
+
+    def use(a, b):
+        inner = cheap(lambda a: a + 1, [a], lambda shifted: shifted @ second)
+        return (a @ first + inner).sum() + (b.T[1:] * a.T[:-1]).sum()
+
+    return cheap(make, [x], use)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_gradients_are_plain_autograds_bit_for_bit(device, checkpointed):
+    tensors = normal(device, (5, 8), (8, 3), (8, 3))
+    expected = torch.autograd.grad(two_layers(kept, *tensors, []), tensors)
+    if checkpointed:
+        loss = checkpoint(two_layers, remade, *tensors, [], use_reentrant=False)
+    else:
+        loss = two_layers(remade, *tensors, [])
+    for _ in range(2):
+        actual = torch.autograd.grad(loss, tensors, retain_graph=True)
+        assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.parametrize(("cheap", "alive", "makes"), [(kept, True, 1), (remade, False, 2)])
+def test_what_was_made_is_freed_until_backward_and_remade_once(cheap, alive, makes):
+    made = []
+    loss = two_layers(cheap, *normal("cpu", (5, 8), (8, 3), (8, 3)), made)
+    assert [storage() is not None for storage in made] == [alive] * 2
+    loss.backward()
+    assert [storage() for storage in made] == [None] * 2 * makes
+
+
+def test_a_result_that_was_changed_in_place_is_saved_as_it_is():
+    x, weight = torch.tensor([2.0]), torch.tensor([1.0], requires_grad=True)
+    remade(torch.square, [x], lambda square: square.add_(1) * weight).backward()
+    assert weight.grad.tolist() == [5.0]
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_changing_an_input_or_another_saved_tensor_is_an_error(changed):
+    x, other = tensors = torch.ones(1), torch.ones(1)
+    weight = torch.ones(1, requires_grad=True)
+    loss = remade(torch.square, [x], lambda square: square * weight + other * weight)
+    tensors[changed].add_(1)
+    with pytest.raises(RuntimeError, match="modified in place"):
+        loss.backward()
+
+
+def test_a_pinned_module_is_remade_with_the_weights_that_forward_had():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return remade(pinned(self.inner), [x], super().forward)
+
+    outer = Scaled(1, 1, bias=False)
+    outer.inner = torch.nn.Linear(1, 1, bias=False)
+    torch.func.functional_call(
+        outer, {"inner.weight": torch.tensor([[3.0]])}, torch.tensor([2.0])
+    ).backward()
+    assert outer.weight.grad.tolist() == [[6.0]]

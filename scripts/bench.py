@@ -41,6 +41,7 @@ def cases(
     elif part == "budget":
         for function in (budget.bound, budget.growth, budget.price):
             yield function.__name__, partial(function, setup)
+        yield "price, wide", partial(budget.price, setup, wide=True)
     elif part == "saved":
         for family, flavor in saved.MODELS:
             yield f"{family} {flavor}", partial(saved.measure, family, flavor)

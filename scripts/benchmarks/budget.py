@@ -118,9 +118,9 @@ def growth(setup: Setup) -> dict[str, Any]:
     return {"budget_bytes": budget_mib * MIB, "rows": rows}
 
 
-def price(setup: Setup) -> dict[str, Any]:
-    """Time the benchmark's layer under the default budget and under none."""
-    layer = workloads.layer(setup)
+def price(setup: Setup, wide: bool = False) -> dict[str, Any]:
+    """Time the benchmark's layer, or the wide one, under the default budget and under none."""
+    layer = wide_layer(setup)[0] if wide else workloads.layer(setup)
     if setup.device.type == "cpu" and not setup.tiny:
         layer = dataclasses.replace(layer, tokens=8192)  # Fewer would fit in one block.
     runs = {

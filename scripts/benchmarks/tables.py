@@ -162,7 +162,7 @@ def render(part: str, results: Sequence[Result]) -> str:
             if part == "saved":
                 caption = f"Traced on the meta device in bf16, at {result['tokens']:,} tokens"
             rows = machines.setdefault(caption, {}).setdefault(
-                result["case"] * (part == "budget"), []
+                result["case"].split(",")[0] * (part == "budget"), []
             )
             rows += ROWS[part](result)
     blocks = []

@@ -73,3 +73,15 @@ def test_a_pinned_module_is_remade_with_the_weights_that_forward_had():
         outer, {"inner.weight": torch.tensor([[3.0]])}, torch.tensor([2.0])
     ).backward()
     assert outer.weight.grad.tolist() == [[6.0]]
+
+
+def test_what_was_remade_is_freed_before_the_rest_of_the_graph():
+    (x,), remakes = normal("cpu", (3,)), []
+
+    def make(x):
+        remakes.append(weakref.ref((result := x.sin()).untyped_storage()))
+        return result
+
+    first, still_held = remade(make, [x], lambda made: ((made * x).sum(), x * x))
+    first.backward()
+    assert [storage() for storage in remakes] == [None, None] and still_held.grad_fn

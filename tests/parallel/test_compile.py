@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._dynamo.output_graph import OutputGraph
 
 from tests.support.jobs import flags, make_trainee, observe, random_batch, relative_gap
 from tests.support.memory import live_tensor_bytes
@@ -18,11 +19,28 @@ from titanlite.train.step import train_step
 TRACED = ["--compile.enable", "--compile.backend=aot_eager"]
 SELECTIVE = "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option="
 SPLIT = "--parallelism.expert_parallel_degree=2 --parallelism.expert_capacity_factor=4"
+NONE = "--activation_checkpoint.mode=none"
 MASKED = "--model.args.mask_documents=true"
+
+
+COMPILE_GRAPH = OutputGraph.call_user_compiler
+
+
+def refuse_aliased_results(self, graph, *rest):
+    """PyTorch 2.11 drops the gradient of a Function's result that is also an intermediate of its own."""
+    for name, body in graph.named_modules():
+        if name.rpartition(".")[2].startswith("fwd_body"):
+            *nodes, output = (node for node in body.graph.nodes if node.op != "placeholder")
+            result = output.all_input_nodes[0]
+            value = result.meta["example_value"]
+            same = [node for node in nodes if node.meta.get("example_value") is value]
+            assert len(same) <= 1, f"a Function returns {same[0]} again, as {same[-1]}"
+    return COMPILE_GRAPH(self, graph, *rest)
 
 
 def forget(trainee):
     torch.compiler.reset()
+    OutputGraph.call_user_compiler = refuse_aliased_results
 
 
 def assert_same_gradients(actual, expected):
@@ -38,6 +56,8 @@ def assert_same_gradients(actual, expected):
         ("qwen3", 1, f"{SELECTIVE}experts"),
         ("qwen3", 2, f"--activation_checkpoint.mode=full {SPLIT}"),
         ("deepseek_v3", 2, f"{SELECTIVE}op {SPLIT}"),
+        ("llama3", 2, f"{NONE} --parallelism.tensor_parallel_degree=2"),
+        ("deepseek_v3", 2, f"{NONE} --parallelism.context_parallel_degree=2"),
     ],
 )
 def test_compiled_gradients_match_eager_ones(family, ranks, words):

@@ -236,3 +236,10 @@ def test_running_out_of_memory_shows_the_plan(tmp_path, monkeypatch):
 def test_a_small_job_starts_without_a_trace(tmp_path, monkeypatch):
     monkeypatch.setattr(startup, "_plan_elsewhere", lambda *_: pytest.fail("it was traced"))
     train(tmp_path / "run", "--training.steps=1")
+
+
+def test_a_compiled_block_under_tensor_parallelism_is_planned_with_its_normed_inputs():
+    job = *LARGE, "--training.seq_len=8192", "--parallelism.tensor_parallel_degree=2"
+    eager, compiled = (plan(2, *job, *more)["memory"] for more in ([], ["--compile.enable"]))
+    normed = 2 * 4096 * 2048 * 2  # Two rows of half the tokens, in bf16.
+    assert compiled["activations"] - eager["activations"] >= 2 * (LAYERS - 1) * normed

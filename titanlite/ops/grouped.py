@@ -44,14 +44,15 @@ def row_count(
 def sort_pairs(
     ids: Tensor, experts: int, capacity: int | None, align: int = 1, training: bool = True
 ) -> Sorted:
-    """Sort the pairs of `ids` [tokens, top_k] by expert.
+    """Sort the pairs of `ids` [tokens, top_k], which is not empty, by expert.
 
     With a `capacity`, an id may also be `experts`, which marks an absent pair. There is then room
     for that many pairs, and one more row that is always padding. `align` also needs one: it pads
     each expert's rows to a multiple.
 
     In `training` an idle expert gets one blank row. Some cards leave an empty group's weight
-    gradient unwritten, and zeroing it afterwards would be a pass over every expert's.
+    gradient unwritten, and zeroing it afterwards would be a pass over every expert's. Pairs over the
+    `capacity` can still leave groups empty, so such a pass's gradients must be thrown away.
     """
     every = torch.arange(experts + 1, device=ids.device)
     # The id of each idle expert. The others become absent, as the last always is.

@@ -2,6 +2,9 @@
 
 PyTorch's functional collectives, which compile and can be kept by activation checkpointing, have
 no public name (2.11 to 2.13). They are named here and nowhere else.
+
+Each forward ends in a view, which is a new tensor. Compiled, PyTorch 2.11 drops the gradient of a
+Function's result that is also one of its intermediates, as after a `contiguous` with nothing to do.
 """
 
 from typing import Any, NamedTuple
@@ -28,7 +31,7 @@ class Group(NamedTuple):
 
 def _join(stacked: Tensor, size: int, dim: int) -> Tensor:
     """From the ranks' parts one after another to the same parts side by side along `dim`."""
-    return stacked.unflatten(0, (size, -1)).movedim(0, dim).flatten(dim, dim + 1).contiguous()
+    return stacked.unflatten(0, (size, -1)).movedim(0, dim).contiguous().flatten(dim, dim + 1)
 
 
 def _stack(x: Tensor, size: int, dim: int) -> Tensor:
@@ -40,7 +43,8 @@ def _gather(x: Tensor, name: str, size: int) -> Tensor:
 
 
 def _scatter(x: Tensor, name: str, size: int) -> Tensor:
-    return ops.wait_tensor(ops.reduce_scatter_tensor(_stack(x, size, 1), "sum", size, name))
+    summed = ops.wait_tensor(ops.reduce_scatter_tensor(_stack(x, size, 1), "sum", size, name))
+    return summed.view_as(summed)
 
 
 def _swap(x: Tensor, name: str, size: int, split: int, join: int) -> Tensor:

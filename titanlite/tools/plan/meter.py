@@ -203,8 +203,7 @@ class Meter(TorchDispatchMode):
             kind,
         ]
         self.sizes[kind] += storage.nbytes()
-        # Tensor parallelism frees its gathered tokens in the way that FSDP frees weights.
-        if kind == "gathered weights" or (self.kind is None and tensor.dim() >= 3):
+        if kind == "gathered weights":
             self.resizable.add(key)
         return storage.nbytes()
 

@@ -17,6 +17,7 @@ from titanlite.config.schema import Config
 from titanlite.data.loader import Batch, to_microbatch
 from titanlite.models import resolve
 from titanlite.ops.kernels import Kernels
+from titanlite.ops.remake import kept
 from titanlite.parallel.apply import Rehearsal
 from titanlite.parallel.layout import Layout, plan_batching
 from titanlite.parallel.shards import local
@@ -30,7 +31,9 @@ from titanlite.train.trainee import Trainee, build_trainee
 
 def trace(config: Config, layout: Layout, rank: int, kernels: Kernels, offload: bool) -> Usage:
     """Return the rank's peak memory, and its work in a whole step. Needs no process group yet."""
-    # A compiled block needs at most what it needs eagerly. Exact dispatch has no sizes to trace.
+    # A compiled block needs at most what it needs eagerly, except that under tensor parallelism it
+    # keeps its normed inputs. Exact dispatch has no sizes to trace.
+    keeps_norms = config.compile.enable and layout.tensor > 1
     config = keys.updated(
         config,
         {
@@ -57,6 +60,9 @@ def trace(config: Config, layout: Layout, rank: int, kernels: Kernels, offload: 
                 trainee = build_trainee(
                     config, world, rehearsal=Rehearsal(kernels, Replayer(meter).wrap)
                 )
+            if keeps_norms:
+                for block in trainee.model.blocks.values():
+                    block.cheap = kept
             for moment in (
                 *trainee.optimizer.exp_avg.values(),
                 *trainee.optimizer.exp_avg_sq.values(),

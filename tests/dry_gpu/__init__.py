@@ -1,0 +1,1 @@
+"""The dry GPU: PyTorch's real CUDA path on a machine with no card. CONTRIBUTING.md has its manual."""

@@ -20,3 +20,12 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the known words nearest to `word`, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def gist(error: BaseException) -> str:
+    """An exception in one line. A compiler's message starts with source code and ends with why."""
+    while inner := getattr(error, "inner_exception", None):  # As torch.compile wraps them.
+        error = inner
+    lines = str(error).strip().splitlines() or [""]
+    line = lines[-1] if lines[0].startswith("at ") else lines[0]
+    return f"{type(error).__name__}: {line[:200].rstrip('.')}"

@@ -137,7 +137,7 @@ def test_each_card_gets_its_default_and_its_tiles(capability, dtype, experts, ro
     from titanlite.ops.triton.launch import architecture
 
     with mock.patch("torch.cuda.get_device_capability", return_value=capability):
-        assert candidates("experts", CUDA, dtype)[0] == experts
+        assert candidates("experts", capability, dtype)[0] == experts
         assert architecture(CUDA) == row
 
 

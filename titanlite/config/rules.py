@@ -45,13 +45,8 @@ def conflicts(config: Config) -> Iterator[str]:
     for part in ("linear", "grouped_mm"):
         if all({kind, f"quantize.{part}.{kind}"} & converters for kind in ("float8", "mx")):
             yield f"model.converters has both float8 and mx for quantize.{part}. Remove one."
-    parallelism = config.parallelism
-    exact = parallelism.expert_dispatch == "exact" and parallelism.expert_parallel_degree > 1
-    if exact and config.compile.enable and "model" in config.compile.components:
-        yield (
-            'parallelism.expert_dispatch = "exact" has shapes that change, so its blocks cannot be '
-            'compiled. Use "static", or compile.components = ["loss"].'
-        )
+    if config.compile.enable and (conflict := compile_conflict(config)):
+        yield conflict
     profiling = config.profiling
     cycle = profiling.profiler_warmup + profiling.profiler_active
     if profiling.enable_profiling and profiling.profile_freq < cycle:
@@ -59,6 +54,17 @@ def conflicts(config: Config) -> Iterator[str]:
             f"profiling.profile_freq = {profiling.profile_freq} is less than profiler_warmup + "
             f"profiler_active. Make it at least {cycle}."
         )
+
+
+def compile_conflict(config: Config) -> str | None:
+    parallelism = config.parallelism
+    exact = parallelism.expert_dispatch == "exact" and parallelism.expert_parallel_degree > 1
+    if exact and "model" in config.compile.components:
+        return (
+            'parallelism.expert_dispatch = "exact" has shapes that change, so its blocks cannot be '
+            'compiled. Use "static", or compile.components = ["loss"].'
+        )
+    return None
 
 
 def idle_keys(
@@ -127,7 +133,10 @@ def idle_keys(
             config.parallelism.expert_dispatch == "exact",
             ["parallelism.expert_capacity_factor"],
         ),
-        "compile.enable is off": (not config.compile.enable, ["compile."]),
+        "compile.enable is off": (
+            not config.compile.enable,
+            ["compile.components", "compile.backend"],
+        ),
         "there is no pipeline": (
             config.parallelism.pipeline_parallel_degree == 1,
             ["parallelism.pipeline_"],

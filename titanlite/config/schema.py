@@ -192,8 +192,8 @@ class ActivationCheckpoint(Section):
     mode: Literal["none", "full", "selective"] = "selective"
     """What backward recomputes: nothing, every block, or what selective_ac_option says."""
     selective_ac_option: str = "2"
-    """A number n recomputes every n-th block. "op" recomputes all but the costly operators.
-    "experts" recomputes only the routed experts, or a dense block's feed-forward."""
+    """A number n recomputes every n-th block. "experts" recomputes only the routed experts, or a
+    dense block's feed-forward. "op" recomputes all but attention and what other ranks sent."""
 
 
 class Float8Linear(Section):
@@ -251,16 +251,20 @@ class Lora(Section):
 
 
 class Kernels(Section):
-    experts: Literal["auto", "grouped_mm", "triton"] = "auto"
+    attention: Literal["auto", "matmul"] = "auto"
+    """Auto is a fused kernel, except in fp32 on a GPU. Matmul is plain PyTorch, and slow."""
+    experts: Literal["auto", "grouped_mm", "triton", "reference"] = "auto"
     """What runs the experts' matmuls. Auto is grouped_mm in bf16 on Hopper and Blackwell and on a
-    CPU, and triton on other GPUs."""
-    loss: Literal["auto", "torch", "triton"] = "auto"
-    """What turns logits into their gradient. Auto is triton on a GPU, unless the loss is compiled."""
+    CPU, and triton on other GPUs. The reference runs every expert on every token."""
+    loss: Literal["auto", "torch", "triton", "reference"] = "auto"
+    """What turns logits into their gradient. Auto is triton on a GPU, unless the loss is compiled.
+    The reference keeps all logits in fp32."""
 
 
 class Compile(Section):
-    enable: bool = False
-    """Use torch.compile."""
+    enable: bool | None = None
+    """Use torch.compile. Unset, a GPU job is compiled if it can be, and a resumed run goes on as it
+    was."""
     components: list[Literal["model", "loss"]] = ["model", "loss"]
     """What to compile: "model" is each block."""
     backend: str = "inductor"
@@ -354,7 +358,8 @@ class Comm(Section):
     mode: Literal["default", "fake_backend"] = "default"
     """With fake_backend, torchtitan's dry run, print the job's plan instead of training."""
     init_timeout_seconds: PositiveInt = 300
-    """How long ranks wait for each other until the first step is done."""
+    """How long ranks wait for each other until the first step is done. A step that compiles gets
+    more."""
     train_timeout_seconds: PositiveInt = 100
     """How long ranks wait for each other in later steps."""
 

@@ -3,16 +3,18 @@
 The inputs come from a generator of their own, so a check leaves the run's random state alone.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from titanlite.errors import gist
 from titanlite.ops.attention import attention, reference_attention
 from titanlite.ops.experts import reference_experts, routed_experts
 from titanlite.ops.flash import Mask
@@ -43,7 +45,18 @@ def _caught(check: Callable[[], str | None]) -> str | None:
         with torch.enable_grad():
             return check()
     except Exception as error:  # A kernel that does not build or launch is wrong too.
-        return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:200]}"
+        return gist(error)
+
+
+@contextlib.contextmanager
+def _without_sdpa_reference() -> Iterator[None]:
+    """Where no fused kernel applies, PyTorch's attention takes its own reference in silence."""
+    allowed = torch.backends.cuda.math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_math_sdp(allowed)
 
 
 class Checker:
@@ -106,6 +119,8 @@ class Checker:
         dim, hidden, limit = self.sizes.dim, self.sizes.hidden, self.sizes.limit
         # Sparse whole numbers make the pre-activation exact in bf16, so both sides clamp alike.
         x = self._normal(TOKENS, dim).sign() * (self._uniform(TOKENS, dim) < 16 / dim)
+        if limit:  # Its spread is 4 times this power of two, so that some of it passes any limit.
+            x *= 2 ** max(0, math.ceil(math.log2(limit / 8)))
         inputs = {
             "x": x,
             "scores": self._uniform(TOKENS, 2),
@@ -160,7 +175,8 @@ class Checker:
             (Mask(0, documents), qkv),
             (Mask(8, documents), with_sinks),
         ]
-        return next(filter(None, (case(*each) for each in cases)), None)
+        with _without_sdpa_reference():
+            return next(filter(None, (case(*each) for each in cases)), None)
 
     def _loss(self, kernels: Kernels) -> str | None:
         vocab, dim, rows = self.sizes.vocab_size, 64, 48

@@ -6,9 +6,12 @@ import os
 import torch
 
 from titanlite.ops.compiler import missing_program
-from titanlite.ops.kernels import choose_kernels, grouped_mm_is_native
+from titanlite.ops.devices import Capability
+from titanlite.ops.kernels import attention_kernel, grouped_mm_is_native
 
 OPS = ("attention", "experts", "loss")
+REFERENCES = {"attention": "matmul", "experts": "reference", "loss": "reference"}
+"""For each op, the plain implementation that is far too slow to train with."""
 
 
 def triton_obstacle(device: torch.device) -> str | None:
@@ -25,13 +28,13 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def candidates(op: str, device: torch.device, dtype: torch.dtype) -> list[str]:
-    """The last one is plain PyTorch, for when the others fail their check."""
+def candidates(op: str, capability: Capability | None, dtype: torch.dtype) -> list[str]:
+    """For a card, or with no `capability` for a CPU. References run only on request."""
     if op == "attention":
-        return list(dict.fromkeys([choose_kernels(device, dtype, None).attention, "matmul"]))
+        return [attention_kernel(capability is not None, dtype)]
     plain = "grouped_mm" if op == "experts" else "torch"
-    if device.type != "cuda":
-        return [plain, "reference"]
-    if op == "experts" and grouped_mm_is_native(device, dtype):
-        return [plain, "triton", "reference"]
-    return ["triton", plain, "reference"]
+    if capability is None:
+        return [plain]
+    if op == "experts" and grouped_mm_is_native(capability, dtype):
+        return [plain, "triton"]
+    return ["triton", plain]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from titanlite.ops.devices import Capability
+
 MIB = 2**20
 
 
@@ -26,23 +28,22 @@ def choose_kernels(
     device: torch.device, dtype: torch.dtype, workspace_mib: float | None
 ) -> Kernels:
     """PyTorch's own kernels. The meta device gets a GPU's, so that a trace follows a GPU's path."""
-    if device.type == "cpu":
-        return Kernels(int((workspace_mib or 32) * MIB), "cpu_flash")
+    on_gpu = device.type != "cpu"
     # Each block of the loss reads and writes the whole fp32 gradient of the output weight. A GPU
     # needs about a thousand rows a block to hide that behind the matmuls.
-    return Kernels(
-        int((workspace_mib or 1024) * MIB),
-        "flash" if dtype.itemsize == 2 else "matmul",
-    )
+    workspace_mib = workspace_mib or (1024 if on_gpu else 32)
+    return Kernels(int(workspace_mib * MIB), attention_kernel(on_gpu, dtype))
 
 
-def grouped_mm_is_native(device: torch.device, dtype: torch.dtype) -> bool:
+def attention_kernel(on_gpu: bool, dtype: torch.dtype) -> str:
+    if not on_gpu:
+        return "cpu_flash"
+    return "flash" if dtype.itemsize == 2 else "matmul"
+
+
+def grouped_mm_is_native(capability: Capability | None, dtype: torch.dtype) -> bool:
     """On other cards, and in other dtypes, it reads the offsets and loops on the host."""
-    return (
-        device.type == "cuda"
-        and dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    )
+    return capability is not None and capability[0] in (9, 10) and dtype == torch.bfloat16
 
 
 def blocks(length: int, bytes_each: int, workspace: int, multiple: int = 1) -> list[slice]:

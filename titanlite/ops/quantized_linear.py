@@ -81,6 +81,3 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         return *gradients(grad, x, weight, Precision(ctx.recipe, ctx.emulate)), None, None
-
-
-SCALED_MM = torch.ops.aten._scaled_mm.default

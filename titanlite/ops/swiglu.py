@@ -20,8 +20,10 @@ _silu, _silu_backward = torch.ops.aten.silu, torch.ops.aten.silu_backward
 def reference_swiglu(gate: Tensor, up: Tensor, limit: float = 0.0) -> Tensor:
     if not limit:
         return F.silu(gate) * up
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(ALPHA * gate) * (up.clamp(-limit, limit) + 1)
+    # Not `clamp`, whose gradient at the bound is 1 up to PyTorch 2.13 and 0 after. Ours is always 1.
+    gate = torch.where(gate > limit, limit, gate)
+    up = torch.where(up.abs() > limit, limit * up.detach().sign(), up)
+    return gate * torch.sigmoid(ALPHA * gate) * (up + 1)
 
 
 def weighted_activation(pre: Tensor, scores: Tensor, limit: float) -> Tensor:

@@ -17,7 +17,7 @@ from titanlite.nn.converters import convert
 from titanlite.nn.decoder import Decoder
 from titanlite.ops.kernels import Kernels
 from titanlite.parallel.collectives import Group
-from titanlite.parallel.compile import apply_compile
+from titanlite.parallel.compile import BlockCompiler
 from titanlite.parallel.context import apply_context_parallel, balance_whole_rows
 from titanlite.parallel.expert import apply_expert_parallel
 from titanlite.parallel.fsdp import apply_fsdp, reshard
@@ -79,6 +79,7 @@ def apply(
     dtype: torch.dtype,
     offload: bool,
     rehearsal: Rehearsal | None = None,
+    compile_is_optional: bool = False,
 ) -> Runner:
     """Change a model on the meta device, in place, into this rank's part, computing in `dtype`."""
     layout, seq_len = world.layout, config.training.seq_len
@@ -89,8 +90,9 @@ def apply(
         emulate = config.quantize.emulate or on_cpu
         for line in convert(model, config.model.converters, config.quantize, emulate):
             log.info(line)
+    compiler = BlockCompiler(config, world, compile_is_optional)
     if layout.pipeline == 1:
-        _apply_to_stage(model, config, world, dtype, offload, rehearsal)
+        _apply_to_stage(model, config, world, dtype, offload, compiler, rehearsal)
         return Runner([model], world, None)
 
     batching = plan_batching(config, layout)
@@ -100,7 +102,7 @@ def apply(
     log.info("Layers in each pipeline stage: %s", ", ".join(str(len(cut)) for cut in cuts))
     stages = split_stages(model, cuts, layout, world.pipeline_rank)
     for stage in stages.values():
-        _apply_to_stage(stage, config, world, dtype, offload, rehearsal)
+        _apply_to_stage(stage, config, world, dtype, offload, compiler, rehearsal)
     return Runner(list(stages.values()), world, Pipeline(stages, world, batching, seq_len, dtype))
 
 
@@ -110,6 +112,7 @@ def _apply_to_stage(
     world: World,
     dtype: torch.dtype,
     offload: bool,
+    compiler: BlockCompiler,
     rehearsal: Rehearsal | None,
 ) -> None:
     recomputed = recomputed_layers(model, config.activation_checkpoint)
@@ -123,7 +126,7 @@ def _apply_to_stage(
         apply_expert_parallel(model, world.expert_mesh, config.parallelism.expert_capacity_factor)
     apply_recompute(model, config.activation_checkpoint)
     if config.compile.enable and "model" in config.compile.components:
-        apply_compile(model, config.compile.backend)
+        compiler.apply(model)
     for layer, block in model.blocks.items():
         unwrap_shards(block)
         if rehearsal:

@@ -5,30 +5,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from titanlite.config.schema import ActivationCheckpoint
 from titanlite.nn.attention import Attention
 from titanlite.nn.decoder import Block, Decoder
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.ops.flash import SDPA_OPS
-from titanlite.ops.quantized_linear import SCALED_MM
 from titanlite.ops.remake import kept
 from titanlite.parallel.collectives import SCATTER_OP
 from titanlite.parallel.exchange import SIZES_OP, TRANSFER_OPS
 
 # Kept in every mode: a recomputed score can differ in its last bit, and so could the choice.
-ROUTING = [torch.ops.titanlite.choose_experts.default, SIZES_OP]
-COSTLY = [
-    *SDPA_OPS,
-    *TRANSFER_OPS,
-    SCATTER_OP,
-    SCALED_MM,
-    torch.ops.aten.mm.default,
-    torch.ops.aten.addmm.default,
-    torch.ops.titanlite.attention_forward.default,
-    torch.ops.titanlite.experts_forward.default,
-]
+ROUTING = (torch.ops.titanlite.choose_experts.default, SIZES_OP)
+# What "op" keeps too. A block that is not recomputed keeps little more than its matmuls' results,
+# so keeping those would save nothing.
+COSTLY = (*SDPA_OPS, torch.ops.titanlite.attention_forward.default, *TRANSFER_OPS, SCATTER_OP)
 
 
 def recomputed_layers(model: Decoder, config: ActivationCheckpoint) -> list[int]:
@@ -44,15 +40,25 @@ def apply_recompute(model: Decoder, config: ActivationCheckpoint) -> None:
         block = model.blocks[layer]
         unit = block.bulk if option == "experts" else block
         keep = ROUTING + COSTLY if option == "op" else ROUTING * (unit is block and block.sparse)
-        unit.run = _recomputed(unit.run, tuple(keep))
+        unit.run = _recomputed(unit.run, keep)
         for module in unit.modules():
             if isinstance(module, Block | Attention | FeedForward):
                 module.cheap = kept
 
 
+def _policy(keep: tuple[Any, ...], _: Any, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
+    # Context parallelism's all-to-all is repeated: latent attention's whole keys would be kept.
+    swaps_heads = op in TRANSFER_OPS and args[0].dim() > 2
+    if op in keep and not swaps_heads:
+        return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
 @functools.cache  # One function for all blocks, so that they share their compiled code.
 def _recomputed(inner: Callable[..., Any], keep: tuple[Any, ...]) -> Callable[..., Any]:
-    contexts = functools.partial(create_selective_checkpoint_contexts, list(keep))
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, functools.partial(_policy, keep)
+    )
     options: Any = {"context_fn": contexts} if keep else {}
 
     def run(*args: Any) -> Any:

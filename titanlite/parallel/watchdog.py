@@ -6,6 +6,9 @@ and its stack. The rank that gives no answer, or else the one that is behind, is
 
 A save makes no collectives for as long as it likes. Meanwhile each rank watches the next one's
 heartbeat instead, which tells a slow disk from a frozen rank or a cut link.
+
+NCCL does not tell a rank that another has gone. So no timeout is waited for where the cause is plain:
+a rank that fails raises the alarm itself, and a dead one's neighbour does so for it.
 """
 
 import contextlib
@@ -23,41 +26,73 @@ from typing import Any, NoReturn, Self
 import torch
 import torch.distributed as dist
 
+from titanlite.errors import gist
 from titanlite.output import say_once
-from titanlite.parallel.world import World
+from titanlite.parallel.lifeline import Lifeline
+from titanlite.parallel.world import World, all_arrive
 
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 4
-FINISHED = -(2**62)  # Added to the heartbeat of a rank that has left in good order.
 
 
 class Watchdog:
     def __init__(self, world: World, seconds: int) -> None:
         self.world, self.ranks = world, world.layout.ranks
         self.hosts = world.gather(socket.gethostname())
-        # The default store has no public getter (2.11 to 2.13). The name keeps runs apart.
-        name = world.on_first(lambda: f"watchdog/{time.time_ns()}")
-        self.store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self.store = world.new_store()
         self.trainer = threading.get_ident()
-        self.patient = False
+        self.patient = self.leaving = False
         self.moved = self.heard = time.monotonic()
-        self.closed, self.alarm = threading.Event(), threading.Event()
+        self.closed = threading.Event()
+        self.alarm: str | None = None
+        """Why the job must end now."""
         self.ending = threading.Lock()
         self.set_timeout(seconds)
 
     def __enter__(self) -> Self:
-        targets = (self._watch, self._listen) if self.ranks > 1 else ()
-        self.threads = [threading.Thread(target=target, daemon=True) for target in targets]
-        for thread in self.threads:
-            thread.start()
+        if self.ranks > 1:
+            self.lifeline = Lifeline(self.world)
+            targets = self._watch, self._listen
+            self.threads = [threading.Thread(target=target, daemon=True) for target in targets]
+            for thread in self.threads:
+                thread.start()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, trace: Any) -> None:
-        if isinstance(error, RuntimeError):
+        if self.ranks == 1:
+            return
+        self.leaving = True
+        if error is None:
+            self._wait_for_all()
+        elif isinstance(error, RuntimeError):
             self.end_if_peer_lost(error)
         self.closed.set()
         for thread in self.threads:
             thread.join(2 * ANSWER_SECONDS)
+        if error is not None:
+            self._announce(error)
+        self.lifeline.close()
+
+    def _wait_for_all(self) -> None:
+        """A rank that left first would be taken for dead."""
+        try:
+            with self.paused():
+                self.world.gather(None)
+        except RuntimeError as error:
+            self.end_if_peer_lost(error)
+            raise
+
+    def _announce(self, error: BaseException) -> None:
+        """Raise the alarm, unless every rank is leaving with an error of its own."""
+        with contextlib.suppress(RuntimeError):
+            alone = not all_arrive(self.store, "failed", self.ranks, ANSWER_SECONDS)
+            if alone and self.store.add("alarm", 1) == 1:
+                who = f"rank {self.world.rank} on {self.hosts[self.world.rank]}"
+                self.store.set("verdict", f"{who} failed with {gist(error)}.")
+            if (
+                self.world.rank == 0
+            ):  # The store may live in this process, and others still read it.
+                time.sleep(4 * POLL_SECONDS if alone else 0.2)
 
     def end_if_peer_lost(self, error: RuntimeError) -> None:
         lost = isinstance(error, dist.DistError) or any(
@@ -92,15 +127,17 @@ class Watchdog:
         """On a thread of its own, because a cut link makes the store hang."""
         mine, neighbour = (f"beat/{(self.world.rank + n) % self.ranks}" for n in (0, 1))
         last = 0
-        with contextlib.suppress(RuntimeError):
+        try:
             while not self.closed.wait(POLL_SECONDS):
                 self.store.add(mine, 1)
-                if (beat := self.store.add(neighbour, 0)) != last or beat < 0:
+                if (beat := self.store.add(neighbour, 0)) != last:
                     last, self.heard = beat, time.monotonic()
                 if self.store.check(["alarm"]):
-                    self.alarm.set()
+                    self.alarm = "another rank raised the alarm"
                     return
-            self.store.add(mine, FINISHED)
+        except RuntimeError as error:
+            if isinstance(error, dist.DistNetworkError) and not self.leaving:
+                self.alarm = "the connection to the job's store closed"
 
     def _watch(self) -> None:
         seen = self._progress(), self.world.forwards
@@ -109,13 +146,18 @@ class Watchdog:
                 seen, self.moved = now, time.monotonic()
             elif self.patient:
                 self.moved = max(self.moved, self.heard)
-            if self.alarm.is_set() or time.monotonic() - self.moved > self.seconds:
-                stack = traceback.format_stack(sys._current_frames()[self.trainer])
-                self._end(
-                    f"no progress for {self.seconds} s (comm.train_timeout_seconds, or "
-                    "init_timeout_seconds in the first step)",
-                    stack,
-                )
+            if cause := self._cause_to_end():
+                self._end(cause, traceback.format_stack(sys._current_frames()[self.trainer]))
+
+    def _cause_to_end(self) -> str | None:
+        if self.lifeline.broken.is_set() and not self.leaving:
+            return f"the connection to rank {self.lifeline.neighbour} closed"
+        if time.monotonic() - self.moved > self.seconds:
+            return (
+                f"no progress for {self.seconds} s (comm.train_timeout_seconds, or "
+                "init_timeout_seconds in the first step)"
+            )
+        return self.alarm
 
     def _end(self, cause: str, stack: list[str]) -> NoReturn:
         self.ending.acquire()  # Never released: the first thread here ends the process.
@@ -129,8 +171,13 @@ class Watchdog:
             f"link to it is down.\nThis node's ranks were waiting at:\n{frames}"
         ]
 
+        linger_s = 2 * POLL_SECONDS
+
         def confer() -> None:
+            nonlocal linger_s
             with contextlib.suppress(RuntimeError):
+                if self.store.add("failed", 0):
+                    linger_s = ANSWER_SECONDS
                 self.store.set(f"answer/{self.world.rank}", json.dumps([self._progress(), frames]))
                 if self.store.add("alarm", 1) == 1:
                     self.store.set("verdict", f"{cause}. {self._blame()}")
@@ -140,8 +187,9 @@ class Watchdog:
         thread.start()
         thread.join(2 * ANSWER_SECONDS)
         say_once(f"error: {verdicts[-1].rstrip()}", topic="watchdog")
-        # The store may live in this process, and others still read it.
-        time.sleep(2 * POLL_SECONDS)
+        # Others still read the store, which may live in this process. And a rank that failed must
+        # print its own error first, since torchrun ends all ranks when one exits.
+        time.sleep(linger_s)
         os._exit(1)
 
     def _blame(self) -> str:

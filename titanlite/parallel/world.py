@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,7 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from titanlite.config.schema import Comm
 from titanlite.errors import UserError
+from titanlite.ops.devices import use_gpu
 from titanlite.parallel.layout import Layout
+from titanlite.parallel.sockets import make_room_for
 from titanlite.parallel.stopwatch import Stopwatch
 
 
@@ -44,7 +47,7 @@ class Place:
 
     @property
     def device(self) -> torch.device:
-        if not torch.cuda.is_available():
+        if not use_gpu():
             return torch.device("cpu")
         visible = torch.cuda.device_count()
         if (
@@ -165,9 +168,30 @@ class World:
         return results
 
     def set_timeout(self, seconds: int) -> None:
+        c10d = dist.distributed_c10d
+        # It has a public name from 2.14 on, where the private one warns.
+        set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
         for group in self.groups:
-            # Private in 2.11 to 2.13, and what torchtitan calls.
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+            set_timeout(timedelta(seconds=seconds), group)
+
+    def new_store(self) -> dist.Store:
+        """This job's keys, over a connection of its own. NCCL's set-up blocks the default one."""
+        default = dist.distributed_c10d._get_default_store()  # Private in 2.11 to 2.14.
+        return dist.PrefixStore(f"titanlite/{self.patient.group_name}", default.clone())
+
+    def whole_stage_reaches(self, point: str, seconds: float) -> bool:
+        """Whether all ranks of this pipeline stage call this in time. The others need not."""
+        store, key = self.new_store(), f"{point}/{self.pipeline_rank}"
+        return all_arrive(store, key, self.stage_ranks, seconds)
+
+
+def all_arrive(store: dist.Store, key: str, ranks: int, seconds: float) -> bool:
+    """A barrier that gives up, for a point that other ranks may never reach."""
+    deadline, arrived = time.monotonic() + seconds, store.add(key, 1)
+    while arrived < ranks and time.monotonic() < deadline:
+        time.sleep(0.05)
+        arrived = store.add(key, 0)
+    return arrived >= ranks
 
 
 @contextlib.contextmanager
@@ -179,6 +203,7 @@ def process_group(place: Place, comm: Comm) -> Iterator[None]:
     if dist.is_initialized():
         yield
         return
+    make_room_for(place.ranks)
     timeout = timedelta(seconds=comm.init_timeout_seconds)
     try:
         dist.init_process_group(

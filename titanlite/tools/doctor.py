@@ -17,6 +17,7 @@ from titanlite.data.loader import Batch, to_microbatch
 from titanlite.models import FAMILIES
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.choices import OPS, candidates, triton_obstacle
+from titanlite.ops.devices import capability_of
 from titanlite.ops.kernels import choose_kernels
 from titanlite.ops.quantize import native_recipes
 from titanlite.parallel.layout import Layout
@@ -82,8 +83,8 @@ def _checks(world: World, dtype: torch.dtype) -> Iterator[tuple[str, Check | str
         else "run under torchrun for this",
     )
     for op in OPS:
-        names = [name for name in candidates(op, device, dtype) if name != "reference"]
-        for name in dict.fromkeys(names + ["triton"] * (op != "attention")):
+        names = candidates(op, capability_of(device), dtype)
+        for name in dict.fromkeys([*names, "matmul" if op == "attention" else "triton"]):
             change: dict[str, Any] = {op: name}
             kernels = dataclasses.replace(choose_kernels(device, dtype, None), **change)
             obstacle = triton_obstacle(device) if name == "triton" else None

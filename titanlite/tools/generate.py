@@ -15,6 +15,7 @@ from titanlite.nn.cache import new_cache
 from titanlite.nn.context import Context
 from titanlite.nn.decoder import Decoder
 from titanlite.ops.compiler import check_compiler
+from titanlite.ops.devices import capability_of, use_gpu
 from titanlite.ops.kernels import choose_kernels, grouped_mm_is_native
 from titanlite.tools.model import load_for_inference, open_stored
 
@@ -69,14 +70,15 @@ class Generator:
         self._feed([0], 0, self.step)
         if cuda_graphs:
             # They are recorded in the second call and first replayed in the third.
-            before = torch.cuda.memory_reserved(self.device)
             for _ in range(2):
                 self._feed([0], 0, self.step)
-            after = torch.cuda.memory_reserved(self.device)
+            # Recording empties the allocator's cache, so the total may even fall. Count their pool.
+            segments = torch.cuda.memory_snapshot()
+            pool = sum(each["total_size"] for each in segments if any(each["segment_pool_id"]))
             log.info(
-                "CUDA graphs are warm. They reserved %d MiB more, for %d MiB in all.",
-                (after - before) >> 20,
-                after >> 20,
+                "CUDA graphs are warm. They hold %d MiB of the %d MiB that are reserved.",
+                pool >> 20,
+                torch.cuda.memory_reserved(self.device) >> 20,
             )
 
     def _logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -125,12 +127,11 @@ def generate(
     compiled: bool = False,
     cuda_graphs: bool = False,
 ) -> None:
-    if cuda_graphs and not torch.cuda.is_available():
+    device = torch.device("cuda" if use_gpu() else "cpu")
+    if cuda_graphs and device.type != "cuda":
         raise UserError("--cuda-graphs needs a GPU. Use --compile alone.")
     if compiled := compiled or cuda_graphs:
-        check_compiler(
-            "inductor", torch.device("cuda" if torch.cuda.is_available() else "cpu"), "--compile"
-        )
+        check_compiler("inductor", device, "--compile")
     stored = open_stored(model)
     tokenizer = load_tokenizer(str(stored.tokenizer_path))
     prompt = os.fsencode(prompt).decode(errors="replace")  # An argument may be any bytes.
@@ -144,7 +145,7 @@ def generate(
     if (
         cuda_graphs
         and decoder.routers
-        and not grouped_mm_is_native(decoder.norm.weight.device, decoder.norm.weight.dtype)
+        and not grouped_mm_is_native(capability_of(device), decoder.norm.weight.dtype)
     ):
         raise UserError(
             "--cuda-graphs with experts needs bfloat16 on Hopper or Blackwell. Use --compile alone."

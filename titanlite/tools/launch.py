@@ -1,10 +1,8 @@
 """One rank's whole job: check that it can work, join the other ranks, and train."""
 
-import contextlib
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -21,7 +19,8 @@ from titanlite.tools.generate import Sampling, generate
 from titanlite.tools.plan.cards import CARDS
 from titanlite.tools.plan.startup import REMEDY, check_state_fits, check_step_fits
 from titanlite.tools.torchrun import number
-from titanlite.train.device import determinism, device_name
+from titanlite.train import allocator
+from titanlite.train.device import determinism
 from titanlite.train.loop import train
 from titanlite.train.records import run_folder, versions
 from titanlite.train.stopping import die_with_launcher
@@ -39,11 +38,10 @@ def launch(config: Config) -> Path:
     with determinism(config.debug):
         layout = check(config, place)
         with process_group(place, config.comm):
+            if place.device.type == "cuda":
+                allocator.prefer_expandable_segments()
             check_agreement(keys.flatten({"version": versions(), **config.model_dump()}))
-            world = World(layout, place.device)
-            planned = world.on_first(lambda: check_step_fits(config, layout, place))
-            with _explaining_memory(config, planned):
-                complete = train(config, world)
+            complete = _train_within_memory(config, World(layout, place.device), place)
     saved = config.checkpoint.enable and not config.checkpoint.load_only
     if complete and saved and config.job.sample_prompt and place.rank == 0:
         _show_sample(run_folder(config), config.job.sample_prompt, config.debug.seed)
@@ -55,7 +53,8 @@ def _dry_run(config: Config, place: Place) -> None:
     from titanlite.tools.plan.command import plan_command
 
     asked = number("NGPU", torch.cuda.device_count() or 1, least=1) * number("NNODES", 1, least=1)
-    here = device_name(place.device).lower().replace(" ", "")
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    here = name.lower().replace(" ", "")
     card = next((card for name, card in CARDS.items() if name in here), CARDS["h100"])
     plan_command(
         config, place.ranks if place.ranks > 1 else asked, card, searching=False, as_json=False
@@ -79,27 +78,21 @@ def _show_sample(folder: Path, prompt: str, seed: int) -> None:
     )
 
 
-@contextlib.contextmanager
-def _explaining_memory(config: Config, planned: str | None) -> Iterator[None]:
+def _train_within_memory(config: Config, world: World, place: Place) -> bool:
+    """Refuses a job that is planned not to fit, and says what to change if memory runs out."""
+    planned = None
+
+    def check_fit(resolved: Config) -> None:
+        nonlocal planned
+        planned = world.on_first(lambda: check_step_fits(resolved, world.layout, place))
+
     try:
-        yield
+        return train(config, world, check_fit)
     except (RuntimeError, MemoryError) as error:
         out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not out_of_memory and "allocate memory" not in str(error):
             raise
-        training, parallelism = config.training, config.parallelism
-        keeps_gathered = parallelism.fsdp_reshard_after_forward == "never"
-        replicated = parallelism.data_parallel_replicate_degree > 1
-        advice = {
-            f"lower training.local_batch_size from {training.local_batch_size}, and set "
-            "training.global_batch_size to keep the step's size": training.local_batch_size > 1,
-            'set activation_checkpoint.mode = "full"': config.activation_checkpoint.mode != "full",
-            'set parallelism.fsdp_reshard_after_forward = "default"': keeps_gathered,
-            "lower parallelism.data_parallel_replicate_degree": replicated,
-            f"lower training.workspace_mib, or training.seq_len from {training.seq_len}": True,
-            "use more GPUs, or training.enable_cpu_offload": True,
-        }
-        lines = [f"- {line}" for line, applies in advice.items() if applies]
+        lines = [allocator.ways_to_use_less(config, world.device)]
         lines += [f"The plan was as follows. {planned}", REMEDY] if planned else []
         first = ". ".join(str(error).split(". ")[:2])[:200]
         raise RunFailure("\n".join([f"out of memory ({first}). To use less:", *lines])) from None

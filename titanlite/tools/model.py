@@ -7,6 +7,7 @@ import torch
 from titanlite.checkpoint.find import find_model, open_model
 from titanlite.checkpoint.stored import Stored
 from titanlite.nn.decoder import Decoder
+from titanlite.ops.devices import use_gpu
 
 
 def open_stored(model: str | os.PathLike[str]) -> Stored:
@@ -23,7 +24,7 @@ def load(stored: Stored, dtype: torch.dtype, device: torch.device | str) -> Deco
 
 def load_for_inference(stored: Stored, dtype: str | None) -> Decoder:
     """On the GPU in bf16 if there is one, and otherwise on the CPU in fp32."""
-    on_gpu = torch.cuda.is_available()
+    on_gpu = use_gpu()
     chosen = getattr(
         torch,
         dtype

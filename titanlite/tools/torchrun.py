@@ -98,15 +98,18 @@ def launch_ranks(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from titanlite.models import resolve
+    from titanlite.ops.devices import use_gpu
     from titanlite.parallel.layout import plan_batching, plan_layout
+    from titanlite.parallel.sockets import make_room_for
 
-    gpus = torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if use_gpu() else 0
     local_ranks = number("NGPU", gpus or 1, least=1)
     if gpus and local_ranks > gpus:
         raise UserError(f"NGPU={local_ranks}, but only {gpus} GPUs are visible. Lower NGPU.")
     nodes, joining = _nodes(config.comm.init_timeout_seconds)
     shape = resolve(config.model)[1]
     plan_batching(config, plan_layout(config, shape, nodes * local_ranks))
+    make_room_for(nodes * local_ranks)  # This process may hold the job's store.
     if not gpus:
         log.info("No GPU is visible, so this runs on the CPU, as %d gloo process(es).", local_ranks)
     if local_ranks > 1:

@@ -1,13 +1,17 @@
-"""Watches a run's speed and memory: warm-up apart from steady steps, recompiles, and leaks."""
+"""Watches a run's speed and memory: warm-up apart from steady steps, recompiles, waits and leaks."""
 
 import collections
 import itertools
 import logging
 
+import numpy as np
 import torch
 
+from titanlite.config.schema import Config
 from titanlite.ops.compiler import graphs_compiled
+from titanlite.train import allocator
 from titanlite.train.device import GIB, memory_in_use
+from titanlite.train.report import Report
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +21,12 @@ LEAST_RISE = 64 * 2**20
 
 
 class Health:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.blocks_have_run = False
+        """Outside exact dispatch, which compiles nothing."""
+        self.waits_by_rank = np.array([allocator.waits_so_far(device)])
+        self.allocator_waits = self.steps_that_waited = 0
         self.steps = self.graphs = 0
         self.warmup_s = self.steady_s = 0.0
         self.readings: list[int] = []
@@ -29,14 +37,17 @@ class Health:
         """Of the step last observed."""
         return self.steps <= WARMUP_STEPS
 
-    def observe(self, step: int, seconds: float) -> None:
+    def observe(self, step: int, seconds: float, report: Report) -> None:
         self.steps += 1
+        self._check_allocator(step, report.notes["allocator_waits"])
+        may_compile = not self.blocks_have_run
+        self.blocks_have_run |= not report.ran_only_exact
         graphs, self.graphs = self.graphs, graphs_compiled()
         if self.warming_up:
             self.warmup_s += seconds
             return
         self.steady_s += seconds
-        if self.graphs > graphs:
+        if self.graphs > graphs and not may_compile:
             log.warning(
                 "Step %d compiled %d more graph(s). TORCH_LOGS=recompiles shows why.",
                 step,
@@ -47,6 +58,21 @@ class Health:
             self.floors.append(min(self.readings))
             self.readings.clear()
             self._check_floors()
+
+    def _check_allocator(self, step: int, waits_by_rank: np.ndarray) -> None:
+        new, self.waits_by_rank = waits_by_rank - self.waits_by_rank, waits_by_rank
+        self.allocator_waits = int(new.max())
+        # The first step's count includes start-up, and the compiler's trials of its kernels.
+        if not self.allocator_waits or self.steps == 1:
+            return
+        self.steps_that_waited += 1
+        if self.steps_that_waited.bit_count() == 1:  # The 1st, 2nd, 4th, 8th such step, and so on.
+            log.warning(
+                "Step %d waited %d time(s) for the allocator to free memory on rank %d, whose GPU "
+                "is full. %d step(s) have waited so far. To stop it:\n%s",
+                step, self.allocator_waits, new.argmax(), self.steps_that_waited,
+                allocator.ways_to_use_less(self.config, self.device),
+            )  # fmt: skip
 
     def _check_floors(self) -> None:
         """A save or a validation lifts memory once. A leak lifts its floor in every window."""

@@ -29,6 +29,8 @@ from titanlite.train.validation import validate
 
 log = logging.getLogger(__name__)
 
+COMPILE_SECONDS = 600
+
 
 class Run(NamedTuple):
     config: Config
@@ -39,15 +41,18 @@ class Run(NamedTuple):
     metrics: Metrics
 
 
-def train(config: Config, world: World) -> bool:
-    """Run the job. Returns whether it has reached its last step."""
+def train(config: Config, world: World, check_fit: Callable[[Config], None]) -> bool:
+    """Run the job. Returns whether it has reached its last step.
+
+    `check_fit` is given the config once its defaults are resolved, before any data is read.
+    """
     folder, minutes = records.run_folder(config), config.job.time_limit_minutes
     deadline = time.monotonic() + 60 * minutes if minutes else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(records.claimed(folder, world))
         watchdog = stack.enter_context(Watchdog(world, config.comm.init_timeout_seconds))
         with watchdog.paused():
-            run = _start(config, world, stack)
+            run = _start(config, world, check_fit, stack)
         if run is None:
             return True
         wants_stop = stack.enter_context(stopping.stop_requests(deadline))
@@ -62,10 +67,14 @@ def train(config: Config, world: World) -> bool:
     return last == config.training.steps
 
 
-def _start(config: Config, world: World, stack: contextlib.ExitStack) -> Run | None:
+def _start(
+    config: Config, world: World, check_fit: Callable[[Config], None], stack: contextlib.ExitStack
+) -> Run | None:
     """Make everything ready for the next step. Returns nothing if no step is left."""
     folder, origin = records.run_folder(config), Origin(config, world)
-    config = settle(origin.with_global_batch(config), world)
+    compile_is_optional = config.compile.enable is None
+    config = settle(origin.with_global_batch(config), world, origin.was_compiled)
+    check_fit(config)
     feed = origin.open_feed(config)
     check_agreement({f"data ({key})": value for key, value in data_identity(config, feed).items()})
     done = origin.position.step
@@ -76,7 +85,9 @@ def _start(config: Config, world: World, stack: contextlib.ExitStack) -> Run | N
         )
         return None
 
-    trainee = build_trainee(config, world, initialise=origin.weights is None)
+    trainee = build_trainee(
+        config, world, initialise=origin.weights is None, compile_is_optional=compile_is_optional
+    )
     saver = stack.enter_context(Saver(config, trainee, feed, origin.lora))
     world.on_each(lambda: origin.load(config, trainee))
     if saver.enabled:
@@ -94,7 +105,8 @@ def _run_steps(run: Run, watchdog: Watchdog, wants_stop: Callable[[], int]) -> i
     config, trainee, feed, saver, metrics = run
     world, training = trainee.world, config.training
     steps = range(feed.start.step + 1, training.steps + 1)
-    busy_s = 0.0
+    busy_s, is_warm = 0.0, False
+    watchdog.set_timeout(_first_timeout(config, world))
     with (
         profiling(config.profiling, records.run_folder(config), world, feed.start.step) as profile,
         prefetched(feed.batch, steps, pin=world.device.type == "cuda") as batches,
@@ -122,11 +134,20 @@ def _run_steps(run: Run, watchdog: Watchdog, wants_stop: Callable[[], int]) -> i
                 profile(step)
                 if _save_or_stop(step, report, config, trainee, saver):
                     break
-            if step == steps[0]:
+            # Exact dispatch runs eagerly, so a resume in the middle of it compiles only later.
+            compiles_later = config.compile.enable and report.ran_only_exact
+            if not is_warm and (trainee.dispatch.always_exact or not compiles_later):
+                is_warm = True
                 watchdog.set_timeout(config.comm.train_timeout_seconds)
             if step % training.gc_freq == 0:
                 gc.collect(1)
     return step
+
+
+def _first_timeout(config: Config, world: World) -> int:
+    """Nothing moves while a rank compiles, and a pipeline's stages do so one after another."""
+    compiling_s = COMPILE_SECONDS * world.layout.pipeline if config.compile.enable else 0
+    return config.comm.init_timeout_seconds + compiling_s
 
 
 def _save_or_stop(

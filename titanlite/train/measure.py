@@ -9,6 +9,7 @@ from torch import Tensor
 
 from titanlite.nn.context import Tally
 from titanlite.parallel.shards import local
+from titanlite.train import allocator
 from titanlite.train.report import Report
 from titanlite.train.trainee import Trainee
 
@@ -54,6 +55,7 @@ def measure(trainee: Trainee, loss: Tensor, tally: Tally, notes: Mapping[str, fl
     for layer, (counts, *sums) in tally.entries:
         routed[shape.moe_layers.index(layer)] += torch.cat([counts, torch.stack(sums)])
 
+    notes = {**notes, "allocator_waits": allocator.waits_so_far(loss.device)}
     host = torch.zeros(world.layout.ranks, len(notes), dtype=torch.float64, pin_memory=loss.is_cuda)
     host[world.rank] = torch.tensor(list(notes.values()), dtype=torch.float64)
 

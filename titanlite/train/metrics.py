@@ -50,7 +50,7 @@ class Metrics(contextlib.ExitStack):
         self.first_step, self.last_step = first_step, config.training.steps
         self.recent: list[dict[str, Any]] = []
         self.board = self.wandb = None
-        self.health = Health(world.device)
+        self.health = Health(config, world.device)
         self.callback(self.health.summarise, rates.tokens_per_step / world.layout.ranks)
         if self.config.enable_tensorboard and (world.rank == 0 or self.config.save_for_all_ranks):
             from torch.utils.tensorboard import SummaryWriter
@@ -72,7 +72,7 @@ class Metrics(contextlib.ExitStack):
         )
 
     def record(self, step: int, report: Report, seconds: float, extra: dict[str, Any]) -> None:
-        self.health.observe(step, seconds)
+        self.health.observe(step, seconds, report)
         active, reserved = peak_memory(self.world.device)
         line = {
             "step": step,
@@ -87,6 +87,8 @@ class Metrics(contextlib.ExitStack):
             "max_loss": float(report.losses.max() * len(report.losses)),
         }
         shown = step % self.config.log_freq == 0 or step in (self.first_step, self.last_step)
+        if self.world.device.type == "cuda":
+            line["allocator_waits"] = self.health.allocator_waits
         if self.world.layout.expert > 1:
             line |= {"exact_dispatch": report.exact_dispatch, "replayed": report.replayed}
         if self.world.layout.ranks > 1 and step > self.first_step:

@@ -99,6 +99,15 @@ class Origin:
             config, {"training.global_batch_size": self.resumed.state["global_batch_size"]}
         )
 
+    @property
+    def was_compiled(self) -> bool | None:
+        """None if no run is resumed."""
+        return bool(self._settings_before().get("compile.enable")) if self.resumed else None
+
+    def _settings_before(self) -> dict[str, Any]:
+        assert self.resumed is not None
+        return keys.flatten(tomllib.loads(read_text(self.resumed.path / "config.toml")))
+
     def open_feed(self, config: Config) -> Feed:
         feed = Feed(config, self.world, self.position)
         if self.resumed is None:
@@ -133,9 +142,8 @@ class Origin:
                 local.copy_(self.resumed.tensors.read(name, region))
         trainee.restore_counters(self.resumed.state)
         log.info("Resuming from %s.", self.resumed.path)
-        before = keys.flatten(tomllib.loads(read_text(self.resumed.path / "config.toml")))
         now = keys.flatten(config.model_dump(exclude_none=True))
-        if changes := _changes(before, now):
+        if changes := _changes(_with_new_defaults(self._settings_before()), now):
             log.warning("Changed since that checkpoint: %s.", changes)
 
     def clear_later_checkpoints(self) -> None:
@@ -197,6 +205,11 @@ class Origin:
                 "Resume an earlier one with checkpoint.load_step, or start a new run from it with "
                 "checkpoint.initial_load_path."
             )
+
+
+def _with_new_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """A key that is newer than the checkpoint has not changed if it is at its default."""
+    return keys.flatten(Config().model_dump(exclude_none=True)) | settings
 
 
 def _without_path(record: dict[str, Any] | None) -> dict[str, Any]:

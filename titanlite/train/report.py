@@ -32,6 +32,11 @@ class Report:
         return bool(self.routers[:, 3].any())
 
     @property
+    def ran_only_exact(self) -> bool:
+        """Then no compiled block has run in this step."""
+        return self.exact_dispatch and not self.replayed
+
+    @property
     def loss(self) -> float:
         return float(self.losses.sum())
 

@@ -10,9 +10,11 @@ from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
 from titanlite.models import resolve
 from titanlite.nn.cost import cost
+from titanlite.ops.choices import OPS
 from titanlite.parallel.layout import plan_batching
 from titanlite.parallel.world import World
-from titanlite.train import records
+from titanlite.train import allocator, records
+from titanlite.train.compiling import is_compiled
 from titanlite.train.device import device_name, matmul_rate, peak_flops
 from titanlite.train.feed import Feed
 from titanlite.train.metrics import Rates
@@ -22,8 +24,9 @@ from titanlite.train.trainee import Trainee, balancing, compute_dtype
 log = logging.getLogger(__name__)
 
 
-def settle(config: Config, world: World) -> Config:
+def settle(config: Config, world: World, was_compiled: bool | None) -> Config:
     """Fill in the values that depend on the machine or the flavor, and name idle settings."""
+    config = keys.updated(config, {"compile.enable": is_compiled(config, world, was_compiled)})
     shape = resolve(config.model)[1]
     has_experts, on_gpu = bool(shape.moe_layers), world.device.type == "cuda"
     if idle := rules.idle_keys(config, shape.n_layers, has_experts, on_gpu, world.layout.ranks):
@@ -66,6 +69,10 @@ def announce(config: Config, trainee: Trainee, feed: Feed) -> Rates:
         config.model.name, config.model.flavor, training.mixed_precision_param,
     )  # fmt: skip
     log.info(f"Layout: {world.layout} on {device_name(device)}")
+    ops = [op for op in OPS if op != "experts" or trainee.model.shape.moe_layers]
+    chosen = ", ".join(f"{getattr(trainee.kernels, op)} for {op}" for op in ops)
+    parts = " and ".join(config.compile.components) if config.compile.enable else ""
+    log.info("Kernels: %s. Compiled: %s", chosen, parts or "nothing")
     log.info(
         f"Step: {batching.rows} rows of {training.seq_len} tokens; on each rank "
         f"{batching.accumulation} x {batching.microbatch} rows"
@@ -88,6 +95,7 @@ def announce(config: Config, trainee: Trainee, feed: Feed) -> Rates:
         "threads": torch.get_num_threads(),
         "layout": dataclasses.asdict(world.layout),
         "kernels": dataclasses.asdict(trainee.kernels),
+        "allocator": allocator.settings() if device.type == "cuda" else None,
         "shape": trainee.model.shape.model_dump(),
         **size._asdict(),
         "peak_flops": rates.peak_flops,

@@ -83,7 +83,11 @@ def balancing(config: Config) -> Balancing:
 
 
 def build_trainee(
-    config: Config, world: World, initialise: bool = True, rehearsal: Rehearsal | None = None
+    config: Config,
+    world: World,
+    initialise: bool = True,
+    rehearsal: Rehearsal | None = None,
+    compile_is_optional: bool = False,
 ) -> Trainee:
     device = world.device
     dtype = compute_dtype(config, device)
@@ -99,7 +103,7 @@ def build_trainee(
         add_adapters(model, config.lora, master)
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
-    runner = apply(model, config, world, dtype, offload, rehearsal)
+    runner = apply(model, config, world, dtype, offload, rehearsal, compile_is_optional)
     for stage in runner.stages:
         stage.to_empty(device="cpu" if offload else device)
     for router in model.routers.values():

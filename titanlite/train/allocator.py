@@ -1,0 +1,49 @@
+"""How PyTorch's CUDA allocator is set up, how often it waits, and how to give it room."""
+
+import os
+
+import torch
+
+from titanlite.config.schema import Config
+
+VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+EXPANDABLE = "expandable_segments:True"
+
+
+def settings() -> str:
+    """From the environment, or from a call that the user's program has made. Empty if neither."""
+    # Private in 2.11 to 2.14, and the only place that has the string.
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def prefer_expandable_segments() -> None:
+    """Fixed segments fragment, and a full card then frees and reallocates them in every step."""
+    if set(VARIABLES).isdisjoint(os.environ) and not settings():
+        torch._C._accelerator_setAllocatorSettings(EXPANDABLE)  # Private in 2.11 to 2.14.
+
+
+def waits_so_far(device: torch.device) -> int:
+    """The times that the card was full, so that the allocator waited for it and freed its cache."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"]
+
+
+def ways_to_use_less(config: Config, device: torch.device) -> str:
+    """The changes that would lower this job's memory, a line each."""
+    training, parallelism = config.training, config.parallelism
+    fixed_segments = device.type == "cuda" and EXPANDABLE not in settings().replace(" ", "")
+    recomputes_all = config.activation_checkpoint.mode == "full"
+    keeps_gathered = parallelism.fsdp_reshard_after_forward == "never"
+    replicated = parallelism.data_parallel_replicate_degree > 1
+    advice = {
+        f"add {EXPANDABLE} to {' or '.join(VARIABLES)}, or unset them": fixed_segments,
+        f"lower training.local_batch_size from {training.local_batch_size}, and set "
+        "training.global_batch_size to keep the step's size": training.local_batch_size > 1,
+        'recompute more, up to activation_checkpoint.mode = "full"': not recomputes_all,
+        'set parallelism.fsdp_reshard_after_forward = "default"': keeps_gathered,
+        "lower parallelism.data_parallel_replicate_degree": replicated,
+        f"lower training.workspace_mib, or training.seq_len from {training.seq_len}": True,
+        "use more GPUs, or training.enable_cpu_offload": True,
+    }
+    return "\n".join(f"- {line}" for line, applies in advice.items() if applies)

@@ -1,6 +1,7 @@
 """Activation checkpointing: which tensors backward recomputes instead of keeping."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,12 @@ ROUTING = (torch.ops.titanlite.choose_experts.default, SIZES_OP)
 # What "op" keeps too. A block that is not recomputed keeps little more than its matmuls' results,
 # so keeping those would save nothing.
 COSTLY = (*SDPA_OPS, torch.ops.titanlite.attention_forward.default, *TRANSFER_OPS, SCATTER_OP)
+
+
+# Under torch.compile, every rank would be warned of in-place operators, whether or not there are any.
+logging.getLogger("torch._higher_order_ops.wrap").addFilter(
+    lambda record: "context_fn is passed" not in record.getMessage()
+)
 
 
 def recomputed_layers(model: Decoder, config: ActivationCheckpoint) -> list[int]:

@@ -150,7 +150,7 @@ def _routing(report: Report, tokens: int, with_load: bool) -> dict[str, Any]:
     layers = {}
     for layer, counts, sums in zip(report.moe_layers, report.counts, report.routers, strict=True):
         layers[str(layer)] = {
-            "max_expert_load": float(counts.max() / counts.mean()),
+            "max_expert_load": float(counts.max() / (counts.mean() or 1)),
             "idle_experts": int((counts == 0).sum()),
             "router_entropy": float(sums[0] / tokens),
             **({"expert_load": counts.astype(int).tolist()} if with_load else {}),

@@ -13,6 +13,10 @@ for_good = contextlib.ExitStack()
 
 
 def turn_on() -> None:
+    if "RANK" in os.environ:
+        from tests.dry_gpu.compiling import taking_turns
+
+        for_good.enter_context(taking_turns())
     if "DRY_GPU_VALUES" in os.environ:
         from tests.dry_gpu.values import computing
 

@@ -15,6 +15,8 @@ class Card:
     """What one GPU can send to other nodes."""
     gpus_per_node: int = 8
     has_fp8: bool = True
+    capability: tuple[int, int] = (9, 0)
+    """It decides which kernels run."""
 
 
 # Rates are NVIDIA's, for the SXM cards with one network card each: 200 Gbit/s beside the A100 and
@@ -22,10 +24,10 @@ class Card:
 CARDS = {
     card.name: card
     for card in (
-        Card("a100", 79.1, 312, 300, 25, has_fp8=False),
+        Card("a100", 79.1, 312, 300, 25, has_fp8=False, capability=(8, 0)),
         Card("h100", 79.1, 989, 450, 50),
         Card("h200", 139.7, 989, 450, 50),
-        Card("b200", 178.3, 2250, 900, 50),
-        Card("rtx4090", 23.5, 165, 32, 3),
+        Card("b200", 178.3, 2250, 900, 50, capability=(10, 0)),
+        Card("rtx4090", 23.5, 165, 32, 3, capability=(8, 9)),
     )
 }

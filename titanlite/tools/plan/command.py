@@ -8,7 +8,14 @@ from titanlite.errors import UserError
 from titanlite.models import resolve
 from titanlite.parallel.layout import plan_batching, plan_layout
 from titanlite.tools.plan.cards import Card
-from titanlite.tools.plan.estimate import CUDA_GIB, FRAGMENTATION, NCCL_GIB, Plan, estimate
+from titanlite.tools.plan.estimate import (
+    CUDA_GIB,
+    FRAGMENTATION,
+    NCCL_GIB,
+    REPLAY_LOAD,
+    Plan,
+    estimate,
+)
 from titanlite.tools.plan.search import MOST_GPUS, gpus_needed, search
 from titanlite.train.device import GIB
 
@@ -32,29 +39,34 @@ def describe_memory(plan: Plan) -> str:
     lines = [f"Peak memory on the worst rank ({plan.worst_rank}):"]
     lines += [f"  {kind:<17}{_size(size):>14}" for kind, size in rows.items()]
     lines[-1] += (
-        f"  ({FRAGMENTATION:.0%} for the allocator, {CUDA_GIB} GiB for the runtime, {NCCL_GIB} GiB "
-        "if NCCL is used)"
+        f"  ({FRAGMENTATION:.0%} to spare, the gradients' cache, {CUDA_GIB} GiB for the runtime, "
+        f"{NCCL_GIB} GiB if NCCL is used)"
     )
     needed = _size(plan.peak_tensor_bytes + plan.allowance_bytes)
-    return "\n".join(
-        [
-            *lines,
-            f"It {'fits' if plan.fits else 'does not fit'}: {needed} of {plan.card.memory_gib:.1f} "
-            "GiB.",
-        ]
-    )
+    verdict = "fits" if plan.fits else "does not fit"
+    lines.append(f"It {verdict}: {needed} of {plan.card.memory_gib:.1f} GiB.")
+    if plan.replay_peak_tensor_bytes is not None:
+        lines.append(
+            f"A replayed step, with {REPLAY_LOAD} times the mean load on one rank's experts, "
+            f"{'fits' if plan.replay_fits else 'does not fit'}: "
+            f"{_size(plan.replay_peak_tensor_bytes)} of tensors."
+        )
+    return "\n".join(lines)
 
 
 def describe(config: Config, plan: Plan) -> str:
     batching, seq_len = plan.batching, config.training.seq_len
+    kernels = ", ".join(f"{name} for {op}" for op, name in plan.kernels.items())
     lines = [
         f"{config.model.name} {config.model.flavor}: {plan.parameters:,} parameters, "
         f"{plan.active_parameters:,} active",
         f"{plan.gpus} x {plan.card.name}: {plan.layout}",
         f"A step is {batching.rows} rows of {seq_len} tokens; on each rank {batching.accumulation} "
         f"x {batching.microbatch} rows",
+        f"Kernels: {kernels}. Compiled: {' and '.join(plan.compiled) or 'nothing'}",
         "",
-        describe_memory(plan) + " --search looks for settings that do." * (not plan.fits),
+        describe_memory(plan),
+        *([] if plan.always_fits else ["--search looks for settings that fit."]),
         "",
         f"Each step, the busiest GPU computes {plan.flops_per_step / 1e12:,.4g} TFLOP, "
         "recomputation included.",

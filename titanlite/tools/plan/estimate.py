@@ -1,17 +1,22 @@
 """From the traces of a job's ranks to what it needs of the hardware."""
 
 import collections
-from dataclasses import dataclass
+import functools
+import importlib.util
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from titanlite.config import keys
+from titanlite.config import keys, rules
 from titanlite.config.schema import Config
 from titanlite.models import resolve
 from titanlite.nn.cost import cost, layer_parameters
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.lora import add_adapters
-from titanlite.ops.kernels import choose_kernels
+from titanlite.ops.choices import OPS
+from titanlite.ops.kernels import Kernels
 from titanlite.parallel.layout import Batching, Layout, plan_batching
 from titanlite.parallel.pipeline import balance
 from titanlite.tools.plan.cards import Card
@@ -19,11 +24,16 @@ from titanlite.tools.plan.counts import FLOPS, FLOPS_8, Transfer
 from titanlite.tools.plan.meter import Usage
 from titanlite.tools.plan.trace import trace
 from titanlite.train.device import GIB
+from titanlite.train.selection import preferred_kernels
 from titanlite.train.trainee import compute_dtype
+
+log = logging.getLogger(__name__)
 
 CPU = "cpu"
 FRAGMENTATION = 0.08
 CUDA_GIB, NCCL_GIB = 1, 2
+REPLAY_LOAD = 2.5
+"""The fullest rank's share of the tokens' experts over the mean, which young routers reach."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +46,16 @@ class Plan:
     batching: Batching
     parameters: int
     active_parameters: int
+    compiled: list[str]
+    kernels: dict[str, str]
     worst_rank: int
     memory: dict[str, int]
     peak_tensor_bytes: int
     allowance_bytes: int
     fits: bool
+    replay_peak_tensor_bytes: int | None
+    """Under expert parallelism, of a step that overflows and is run again at `REPLAY_LOAD`."""
+    replay_fits: bool
     busiest_rank: int
     """The one that computes most. FLOPs and traffic are its own."""
     flops_per_step: int
@@ -51,27 +66,22 @@ class Plan:
     """Compute and all traffic one after another, at full rate. Layouts are ranked by it."""
     checkpoint_bytes: int
 
+    @property
+    def always_fits(self) -> bool:
+        return self.fits and self.replay_fits
+
 
 def estimate(config: Config, layout: Layout, card: Card) -> Plan:
-    device = torch.device("cpu" if card.name == CPU else "meta")
-    dtype = compute_dtype(config, device)
-    config = keys.updated(
-        config, {"training.mixed_precision_param": str(dtype).removeprefix("torch.")}
-    )
+    config = _as_it_runs(config, card)
     shape, batching = resolve(config.model)[1], plan_batching(config, layout)
-    # PyTorch's kernels. The Triton ones need no more memory.
-    kernels = choose_kernels(device, dtype, config.training.workspace_mib)
-    offload = config.training.enable_cpu_offload and card.name != CPU
-    usages = {
-        rank: trace(config, layout, rank, kernels, offload)
-        for rank in _telling_ranks(config, layout, batching)
-    }
-
-    worst = max(usages, key=lambda rank: usages[rank].peak)
-    peak = usages[worst].peak
-    allowance = int(
-        FRAGMENTATION * peak + GIB * (CUDA_GIB + NCCL_GIB * (layout.ranks > 1 and card.name != CPU))
-    )
+    kernels = _kernels(config, card)
+    usages = _trace_ranks(config, layout, card, kernels)
+    needed = functools.partial(_needed, layout=layout, card=card)
+    worst = max(usages, key=lambda rank: needed(usages[rank]))
+    peak, room = usages[worst].peak, card.memory_gib * GIB
+    replay = None
+    if layout.expert > 1:
+        replay = max(_trace_replay(config, layout, card, kernels).values(), key=needed)
 
     seconds = {rank: _compute_seconds(usage, card) for rank, usage in usages.items()}
     busiest = max(seconds, key=seconds.__getitem__)
@@ -92,11 +102,15 @@ def estimate(config: Config, layout: Layout, card: Card) -> Plan:
         batching=batching,
         parameters=size.parameters,
         active_parameters=size.active_parameters,
+        compiled=config.compile.components if config.compile.enable else [],
+        kernels={op: getattr(kernels, op) for op in OPS if op != "experts" or shape.moe_layers},
         worst_rank=worst,
         memory=usages[worst].parts,
         peak_tensor_bytes=peak,
-        allowance_bytes=allowance,
-        fits=peak + allowance <= card.memory_gib * GIB,
+        allowance_bytes=needed(usages[worst]) - peak,
+        fits=needed(usages[worst]) <= room,
+        replay_peak_tensor_bytes=replay and replay.peak,
+        replay_fits=replay is None or needed(replay) <= room,
         busiest_rank=busiest,
         flops_per_step=usages[busiest].work[FLOPS] + usages[busiest].work[FLOPS_8],
         sent_within_node=dict(+within),
@@ -105,6 +119,46 @@ def estimate(config: Config, layout: Layout, card: Card) -> Plan:
         serial_seconds=seconds[busiest] + bubble + sum(links),
         checkpoint_bytes=_checkpoint_bytes(config),
     )
+
+
+def _as_it_runs(config: Config, card: Card) -> Config:
+    """With the defaults that depend on the device resolved."""
+    on_gpu = card.name != CPU
+    dtype = compute_dtype(config, torch.device("meta" if on_gpu else "cpu"))
+    resolved: dict[str, Any] = {"training.mixed_precision_param": str(dtype).removeprefix("torch.")}
+    if config.compile.enable is None:
+        resolved["compile.enable"] = on_gpu and not rules.compile_conflict(config)
+    return keys.updated(config, resolved)
+
+
+def _kernels(config: Config, card: Card) -> Kernels:
+    capability = None if card.name == CPU else card.capability
+    dtype = getattr(torch, str(config.training.mixed_precision_param))
+    kernels = preferred_kernels(config, resolve(config.model)[1], capability, dtype)
+    if "triton" in (kernels.experts, kernels.loss) and not importlib.util.find_spec("triton"):
+        log.warning("Triton is not installed, so PyTorch's kernels are planned. They need more.")
+        return replace(kernels, experts="grouped_mm", loss="torch")
+    return kernels
+
+
+def _trace_ranks(config: Config, layout: Layout, card: Card, kernels: Kernels) -> dict[int, Usage]:
+    offload = config.training.enable_cpu_offload and card.name != CPU
+    ranks = _telling_ranks(config, layout, plan_batching(config, layout))
+    return {rank: trace(config, layout, rank, kernels, offload) for rank in ranks}
+
+
+def _trace_replay(config: Config, layout: Layout, card: Card, kernels: Kernels) -> dict[int, Usage]:
+    """A replay runs its blocks eagerly. Static buffers with room for the load stand for exact ones."""
+    changes = {"parallelism.expert_capacity_factor": REPLAY_LOAD, "compile.enable": False}
+    eager = replace(kernels, experts_compiler="")
+    return _trace_ranks(keys.updated(config, changes), layout, card, eager)
+
+
+def _needed(usage: Usage, layout: Layout, card: Card) -> int:
+    """The tensors, and the allowance for all else that takes the card's memory."""
+    on_gpu = card.name != CPU
+    fixed = GIB * (CUDA_GIB + NCCL_GIB * (on_gpu and layout.ranks > 1))
+    return int((1 + FRAGMENTATION) * usage.peak + fixed) + (usage.set_apart if on_gpu else 0)
 
 
 def _checkpoint_bytes(config: Config) -> int:

@@ -20,6 +20,7 @@ from torch._library.custom_ops import OPDEFS
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.distributed.tensor import DTensor
+from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from titanlite.tools.plan import counts
@@ -38,6 +39,9 @@ class Usage:
     """The peak, by kind."""
     work: collections.Counter[Any] = field(default_factory=collections.Counter)
     """See `counts`."""
+    peak_without_gradients: int = 0
+    set_apart: int = 0
+    """Memory that FSDP's stream keeps for the reduced gradients, and that is idle at the peak."""
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -77,6 +81,10 @@ class Meter(TorchDispatchMode):
         self.resizable: set[int] = set()
         self.sizes: collections.Counter[str] = collections.Counter()
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile would compile nothing.
+
     @contextlib.contextmanager
     def allocating(self, kind: str) -> Iterator[None]:
         before, self.kind = self.kind, kind
@@ -107,7 +115,11 @@ class Meter(TorchDispatchMode):
 
     def touch(self, workspace: int = 0) -> None:
         """Note the memory in use, with that much more for a moment."""
-        if (now := self.in_use() + workspace) > self.usage.peak:
+        now, usage = self.in_use() + workspace, self.usage
+        usage.peak_without_gradients = max(
+            usage.peak_without_gradients, now - self.sizes["gradients"]
+        )
+        if now > self.usage.peak:
             self.usage.peak = now
             self.usage.parts = {k: self.sizes[k] + workspace * (k == "workspace") for k in KINDS}
 
@@ -122,7 +134,9 @@ class Meter(TorchDispatchMode):
         self.usage.work.update(counts.traffic(func, args))
         if func.namespace == "titanlite":
             counting, self.counting = self.counting, False
-            with self:  # Its fake kernel would hide its workspace.
+            # Its fake kernel would hide its workspace. Its body may call compiled code, which needs
+            # the dispatch keys that the body would have had.
+            with self, enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd():
                 out = OPDEFS[func.name()]._init_fn(*args, **kwargs)
             self.counting = counting
             return out

@@ -43,8 +43,8 @@ def search(config: Config, gpus: int, card: Card, rows: int, budget: int = TRACE
         budget -= 1 if layout.pipeline == 1 else 3
         changes = _changes(layout, rows, microbatch, mode)
         plan = estimate(keys.updated(config, changes), layout, card)
-        found.extend([Found(plan, changes)] * plan.fits)
-        return plan if plan.fits else None
+        found.extend([Found(plan, changes)] * plan.always_fits)
+        return plan if plan.always_fits else None
 
     for layout in _promising(config, gpus, card, rows):
         if budget <= 0:
@@ -72,7 +72,7 @@ def gpus_needed(config: Config, gpus: int, card: Card, rows: int) -> Found | Non
         )
         for layout in dict.fromkeys(fastest + leanest):
             changes = _changes(layout, max(rows, gpus), 1, MODES[0])
-            if (plan := estimate(keys.updated(config, changes), layout, card)).fits:
+            if (plan := estimate(keys.updated(config, changes), layout, card)).always_fits:
                 return Found(plan, changes)
     return None
 
@@ -100,7 +100,8 @@ def _changes(
 
 
 def _largest_microbatch(config: Config, plan: Plan, rows: int) -> int:
-    room = plan.card.memory_gib * GIB - plan.peak_tensor_bytes - plan.allowance_bytes
+    peak = max(plan.peak_tensor_bytes, plan.replay_peak_tensor_bytes or 0)
+    room = plan.card.memory_gib * GIB - peak - plan.allowance_bytes
     per_row = 1.1 * (plan.memory["activations"] + plan.memory["workspace"])
     each = rows // plan.layout.data // plan.layout.pipeline
     return max((n for n in divisors(each) if (n - 1) * per_row <= room), default=1)

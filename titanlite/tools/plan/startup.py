@@ -16,6 +16,7 @@ from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.models import resolve
 from titanlite.nn.cost import cost
+from titanlite.ops.devices import capability_of
 from titanlite.parallel.layout import Layout, plan_batching
 from titanlite.parallel.world import Place
 from titanlite.train.device import GIB, device_name, total_memory
@@ -23,6 +24,7 @@ from titanlite.train.trainee import balancing, compute_dtype
 
 log = logging.getLogger(__name__)
 
+COMPILED_MARGIN = 1.05
 REMEDY = "`titanlite plan CONFIG --gpus N --search` finds settings that fit, or the GPUs that are needed."
 
 
@@ -68,10 +70,10 @@ def check_step_fits(config: Config, layout: Layout, place: Place) -> str | None:
     planned = _plan_elsewhere(config, layout, place, available)
     if planned is None:
         return None
-    # The trace is of the eager step with static buffers. These two can need less.
+    # The trace has static buffers, and only a model of the compiler's fusions. These can need less.
     exact = config.parallelism.expert_dispatch == "exact" and layout.expert > 1
-    leaner = config.compile.enable or exact
-    if planned["peak"] > available and not leaner:
+    margin = COMPILED_MARGIN if config.compile.enable else 1
+    if planned["peak"] > margin * available and not exact:
         raise UserError(
             f"this job does not fit {device_name(place.device)}.\n{planned['text']}\n{REMEDY}"
         )
@@ -92,6 +94,7 @@ def _plan_elsewhere(config: Config, layout: Layout, place: Place, available: int
         "shape": resolve(config.model)[1].model_dump(),
         "layout": vars(layout),
         "card": [place.device.type, available / GIB, 1, 1, 1],
+        "capability": capability_of(place.device) or (0, 0),
     }
     path = os.pathsep.join([str(Path(titanlite.__file__).parents[1]), *sys.path])
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
@@ -119,12 +122,15 @@ def _main() -> None:
     job = json.load(sys.stdin)
     titanlite.register_family("planned", {"model": job["shape"]})
     job["config"]["model"] |= {"name": "planned", "flavor": "model", "args": {}}
-    plan = estimate(
-        Config.model_validate(job["config"]), Layout(**job["layout"]), Card(*job["card"])
-    )
+    card = Card(*job["card"], capability=tuple(job["capability"]))
+    plan = estimate(Config.model_validate(job["config"]), Layout(**job["layout"]), card)
     print(
         json.dumps(
-            {"peak": plan.peak_tensor_bytes, "fits": plan.fits, "text": describe_memory(plan)}
+            {
+                "peak": plan.peak_tensor_bytes,
+                "fits": plan.always_fits,
+                "text": describe_memory(plan),
+            }
         )
     )
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from titanlite.config import keys
@@ -17,11 +18,11 @@ from titanlite.config.schema import Config
 from titanlite.data.loader import Batch, to_microbatch
 from titanlite.models import resolve
 from titanlite.ops.kernels import Kernels
-from titanlite.ops.remake import kept
 from titanlite.parallel.apply import Rehearsal
 from titanlite.parallel.layout import Layout, plan_batching
 from titanlite.parallel.shards import local
 from titanlite.parallel.world import World
+from titanlite.tools.plan import fusion
 from titanlite.tools.plan.meter import Meter, Usage, fake_ranks
 from titanlite.tools.plan.replay import Replayer
 from titanlite.train.device import manual_gc
@@ -31,16 +32,16 @@ from titanlite.train.trainee import Trainee, build_trainee
 
 def trace(config: Config, layout: Layout, rank: int, kernels: Kernels, offload: bool) -> Usage:
     """Return the rank's peak memory, and its work in a whole step. Needs no process group yet."""
-    # A compiled block needs at most what it needs eagerly, except that under tensor parallelism it
-    # keeps its normed inputs. Exact dispatch has no sizes to trace.
-    keeps_norms = config.compile.enable and layout.tensor > 1
-    config = keys.updated(
-        config,
-        {
-            "compile.enable": False,
-            "parallelism.expert_dispatch": "static",
-            "debug.deterministic": False,
-        },
+    changes = {
+        "compile.backend": fusion.BACKEND,
+        "parallelism.expert_dispatch": "static",  # Exact dispatch has no sizes to trace.
+        "debug.deterministic": False,
+    }
+    config = keys.updated(config, changes)
+    kernels = dataclasses.replace(
+        kernels,
+        experts_compiler=fusion.BACKEND if kernels.experts_compiler else "",
+        loss_compiler=fusion.BACKEND if kernels.loss_compiler else "",
     )
     shape, batching, seq_len = (
         resolve(config.model)[1],
@@ -60,9 +61,6 @@ def trace(config: Config, layout: Layout, rank: int, kernels: Kernels, offload: 
                 trainee = build_trainee(
                     config, world, rehearsal=Rehearsal(kernels, Replayer(meter).wrap)
                 )
-            if keeps_norms:
-                for block in trainee.model.blocks.values():
-                    block.cheap = kept
             for moment in (
                 *trainee.optimizer.exp_avg.values(),
                 *trainee.optimizer.exp_avg_sq.values(),
@@ -86,7 +84,15 @@ def trace(config: Config, layout: Layout, rank: int, kernels: Kernels, offload: 
     work = collections.Counter(
         {key: (n - once[key]) * rounds + once[key] for key, n in each_round.items()}
     )
-    return dataclasses.replace(meter.usage, work=work)
+    set_apart = 0 if offload else _set_apart(meter.usage, trainee)
+    return dataclasses.replace(meter.usage, work=work, set_apart=set_apart)
+
+
+def _set_apart(usage: Usage, trainee: Trainee) -> int:
+    """The allocator has a cache for each stream, so activations never reuse gradients' memory."""
+    weights = trainee.optimizer.parameters.values()
+    reduced = sum(local(weight).nbytes for weight in weights if isinstance(weight, DTensor))
+    return max(0, usage.peak_without_gradients + reduced - usage.peak)
 
 
 def _leave_out_host(meter: Meter, trainee: Trainee) -> None:

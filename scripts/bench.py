@@ -18,19 +18,32 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import budget, loop, lora, results, saved, scaling, side_by_side, tables, workloads
+from benchmarks import (
+    budget,
+    dry_counts,
+    loop,
+    lora,
+    results,
+    saved,
+    scaling,
+    side_by_side,
+    tables,
+    workloads,
+)
 from benchmarks.results import Result
+from benchmarks.stacks import STACKS
 from benchmarks.workloads import Setup
 
 PARTS = list(tables.ROWS)
+DEFAULT_PARTS = [part for part in PARTS if part != "counts"]
 MODES = ("eager", "compiled")
 
 
 def cases(
     part: str, setup: Setup, args: argparse.Namespace
 ) -> Iterator[tuple[str, Callable[[], Result]]]:
+    works: dict[str, workloads.Job | workloads.Layer]
     if part in ("step", "layer"):
-        works: dict[str, workloads.Job | workloads.Layer]
         if part == "step":
             works = {family: workloads.job(family, setup) for family in args.families}
         else:
@@ -38,6 +51,10 @@ def cases(
         for mode, (name, work) in itertools.product(args.modes, works.items()):
             run = partial(side_by_side.measure, work, setup, mode == "compiled", args.stacks)
             yield f"{name}, {mode}", run
+    elif part == "counts":
+        works = {family: workloads.job(family, setup) for family in args.families}
+        for name, work in (works | {"one expert layer": workloads.layer(setup)}).items():
+            yield name, partial(dry_counts.measure, work, setup, args.modes, args.stacks)
     elif part == "budget":
         for function in (budget.bound, budget.growth, budget.price):
             yield function.__name__, partial(function, setup)
@@ -62,7 +79,8 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all), or tables")
+    parts = f"{', '.join(DEFAULT_PARTS)} (the default), counts (on the dry GPU), or tables"
+    add("parts", nargs="*", metavar="PART", help=parts)
     add("--out", type=Path, default=Path("outputs/bench"), help="the folder of results")
     add("--docs", type=Path, help="for tables: rewrite this page's tables instead of printing")
     add("--tiny", action="store_true", help="shapes that take seconds, to check the script")
@@ -71,7 +89,12 @@ def parse() -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU only")
     add("--families", nargs="+", choices=workloads.FAMILIES, default=workloads.FAMILIES)
     add("--modes", nargs="+", choices=MODES, help="default: both, or eager with --tiny")
-    add("--stacks", nargs="+", choices=side_by_side.STACKS, default=side_by_side.STACKS)
+    add("--stacks", nargs="+", choices=STACKS, default=STACKS)
+    add(
+        "--no-autotune",
+        action="store_true",
+        help="skip torchtitan's minutes of tuning flex kernels",
+    )
     args = parser.parse_args()
     if args.parts == ["tables"]:
         if not results.read(args.out):
@@ -84,6 +107,10 @@ def parse() -> argparse.Namespace:
         )
     elif args.docs:
         parser.error("--docs goes with tables. Measure first, then run tables.")
+    if "counts" in args.parts and not (args.device == "cuda" and workloads.on_dry_gpu()):
+        parser.error(
+            "counts needs the dry GPU. Run: scripts/dry_gpu.sh python scripts/bench.py counts"
+        )
     if args.rounds is not None and args.rounds < 1:
         parser.error(f"--rounds {args.rounds} should be at least 1.")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -114,9 +141,10 @@ def main() -> int:
         getattr(torch, args.dtype or ("bfloat16" if on_gpu else "float32")),
         args.tiny,
         args.rounds or (2 if args.tiny else 9),
+        autotune=not (args.no_autotune or args.tiny),
     )
     failed = False
-    for part in args.parts or PARTS:
+    for part in args.parts or DEFAULT_PARTS:
         for case, measure in cases(part, setup, args):
             print(f"{part}: {case}", flush=True)
             start = time.perf_counter()

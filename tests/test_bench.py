@@ -18,11 +18,12 @@ FAMILIES = ["llama3", "deepseek_v3", "gpt_oss"]
 PARTS = ["step", "layer", "budget", "saved", "scaling", "loop"]
 
 
-def bench(*words):
+def bench(*words, status=0, **environment):
     command = [sys.executable, ROOT / "scripts/bench.py", *words]
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | environment
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
+    return done
 
 
 @pytest.fixture(scope="module")
@@ -132,3 +133,31 @@ def test_tables_replace_only_what_is_between_the_markers(folder, tmp_path):
     assert all(
         f"<!-- bench:{part} -->" in (ROOT / "docs/performance.md").read_text() for part in PARTS
     )
+
+
+def test_counts_off_the_dry_gpu_are_refused_with_the_command_to_use(tmp_path):
+    done = bench("counts", "--device=cpu", f"--out={tmp_path}", status=2)
+    assert "scripts/dry_gpu.sh python scripts/bench.py counts" in done.stderr
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_table_of_counts_says_that_it_is_no_gpus_result(tmp_path):
+    cost = {"launches": 1234, "waits": 1, "moved_gib": 5.0, "matmul_tflop": 6.0}
+    cost |= {"allocated_gib": 7.0, "attention": ["cuDNN"]}
+    stacks = {"titanlite, compiled": cost, "torchtitan, compiled": {"skipped": "not installed"}}
+    result = {"part": "counts", "case": "llama3", "machine": "H100 (dry)", "tiny": False}
+    (tmp_path / "counts.json").write_text(json.dumps(result | {"stacks": stacks}))
+    text = bench("tables", f"--out={tmp_path}").stdout
+    assert "Counts from the dry GPU, not a GPU's results" in text
+    assert "| llama3 | titanlite, compiled | 1,234 | 1 | 5.0 | 6.0 | 7.0 | cuDNN |" in text
+    assert "| llama3 | torchtitan, compiled | skipped |" in text
+
+
+def test_a_torchtitan_release_without_an_adapter_fails_and_names_those_with_one(tmp_path):
+    (tmp_path / "torchtitan.py").touch()
+    (tmp_path / "torchtitan-0.3.0.dist-info").mkdir()
+    (tmp_path / "torchtitan-0.3.0.dist-info/METADATA").write_text("Version: 0.3.0\n")
+    words = ["layer", "--tiny", "--device=cpu", "--stacks=torchtitan", f"--out={tmp_path}/out"]
+    done = bench(*words, status=1, PYTHONPATH=str(tmp_path))
+    assert "runs torchtitan 0.2.2 and 0.4.0, not 0.3.0" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -31,7 +31,8 @@ def machine(setup: Setup) -> str:
 
 def write(folder: Path, part: str, case: str, setup: Setup, values: Result) -> Result:
     about = {"part": part, "case": case, "machine": machine(setup), "tiny": setup.tiny}
-    result = about | {"rounds": setup.rounds} | values
+    untuned_flex = setup.device.type == "cuda" and not setup.autotune
+    result = about | {"rounds": setup.rounds, "untuned_flex": untuned_flex} | values
     folder.mkdir(parents=True, exist_ok=True)
     name = "-".join(re.findall(r"\w+", f"{setup.device.type} {part} {case}"))
     (folder / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")

@@ -19,7 +19,7 @@ from titanlite.train.step import train_step
 from titanlite.train.trainee import build_trainee
 
 
-def configure(job: Job, setup: Setup, *more: str) -> Config:
+def configure(job: Job, setup: Setup, *more: str, compiled: bool = False) -> Config:
     flags = [
         f"--model.name={job.family}",
         f"--model.flavor={job.flavor}",
@@ -31,6 +31,7 @@ def configure(job: Job, setup: Setup, *more: str) -> Config:
         "--activation_checkpoint.mode=none",
         "--validation.no-enable",
         "--checkpoint.no-enable",
+        "--compile.enable" if compiled else "--compile.no-enable",
     ]
     return load_config(None, [*flags, *job.flags, *more])
 
@@ -40,9 +41,9 @@ def one_rank(config: Config, job: Job, setup: Setup) -> World:
 
 
 def model(job: Job, setup: Setup, compiled: bool) -> Subject:
-    config = configure(job, setup, *["--compile.enable"] * compiled)
+    config = configure(job, setup, compiled=compiled)
     trainee = build_trainee(config, one_rank(config, job, setup))
-    steps, vocab_size, adam = itertools.count(), job.shape.vocab_size, trainee.optimizer
+    steps, vocab_size = itertools.count(), job.shape.vocab_size
 
     def step() -> float:
         part = to_microbatch(job.rows(next(steps), vocab_size), None)
@@ -51,7 +52,7 @@ def model(job: Job, setup: Setup, compiled: bool) -> Subject:
             raise RuntimeError(f"the step made no update: {report.skipped}")
         return report.loss
 
-    return Subject(step, trainee.model, lambda: [*adam.exp_avg.values(), *adam.exp_avg_sq.values()])
+    return Subject(step, trainee.model)
 
 
 def experts(

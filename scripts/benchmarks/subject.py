@@ -16,8 +16,6 @@ class Subject(NamedTuple):
     step: Callable[[], float | None]
     """Runs once, and returns the loss if there is one."""
     model: nn.Module
-    moments: Callable[[], Iterable[Tensor]] = tuple
-    """The optimizer's state."""
 
 
 def compute_in(setup: Setup, modules: Iterable[nn.Module]) -> None:
@@ -39,7 +37,8 @@ def training(
     steps, vocab_size = itertools.count(), job.shape.vocab_size
 
     def step() -> float:
-        rows = torch.from_numpy(job.rows(next(steps), vocab_size)).to(setup.device)
+        rows = torch.from_numpy(job.rows(next(steps), vocab_size))
+        rows = rows.to(setup.device, non_blocking=True)  # As titanlite does, without a wait.
         loss = loss_of(rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
         loss.backward()
         nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
@@ -47,10 +46,7 @@ def training(
         optimizer.zero_grad()
         return loss.item()
 
-    def moments() -> list[Tensor]:
-        return [s[key] for s in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
-
-    return Subject(step, model, moments)
+    return Subject(step, model)
 
 
 def forward_backward(

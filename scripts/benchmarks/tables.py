@@ -55,6 +55,22 @@ def _stacks(result: Result) -> Iterator[Row]:
         yield row
 
 
+def _counts(result: Result) -> Iterator[Row]:
+    for stack, found in result["stacks"].items():
+        row = {"Case": result["case"], "Stack": stack}
+        if "launches" not in found:
+            yield row | {"Launches": "skipped" if "skipped" in found else "failed"}
+            continue
+        yield row | {
+            "Launches": f"{found['launches']:,}",
+            "Waits": str(found["waits"]),
+            "Moved, GiB": f"{found['moved_gib']:,.1f}",
+            "Matmul TFLOP": f"{found['matmul_tflop']:,.1f}",
+            "Peak allocated, GiB": f"{found['allocated_gib']:,.1f}",
+            "Attention": ", ".join(found["attention"]),
+        }
+
+
 def _budget(result: Result) -> Iterator[Row]:
     common = {"Budget, MiB": _mib(result["budget_bytes"])}
     if "rows" in result:
@@ -141,6 +157,7 @@ ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "scaling": _scaling,
     "loop": _loop,
     "lora": _lora,
+    "counts": _counts,
 }
 
 
@@ -151,17 +168,29 @@ def _table(rows: list[Row]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def _caption(result: Result) -> str:
+    machine = result["machine"]
+    if result["part"] == "saved":
+        return f"Traced on the meta device in bf16, at {result['tokens']:,} tokens"
+    if result["part"] == "counts":
+        caption = f"Counts from the dry GPU, not a GPU's results. It stood in for {machine}"
+    elif "(dry)" in machine:
+        caption = f"Rehearsed on {machine}, where times mean nothing"
+    else:
+        caption = f"Measured on {machine}, in {result['rounds']} rounds"
+    if result["part"] == "step" and result.get("untuned_flex"):
+        caption += ", with torchtitan's flex attention not autotuned"
+    if result["tiny"]:
+        caption += ", at tiny shapes that only check the script"
+    return caption
+
+
 def render(part: str, results: Sequence[Result]) -> str:
     """The part's tables. Each machine has its own, under a line that names it."""
     machines: dict[str, dict[str, list[Row]]] = {}
     for result in sorted(results, key=lambda result: "compiled" in result["case"]):
         if result["part"] == part:
-            caption = f"Measured on {result['machine']}"
-            caption += f", in {result['rounds']} rounds"
-            caption += ", at tiny shapes that only check the script" * result["tiny"]
-            if part == "saved":
-                caption = f"Traced on the meta device in bf16, at {result['tokens']:,} tokens"
-            rows = machines.setdefault(caption, {}).setdefault(
+            rows = machines.setdefault(_caption(result), {}).setdefault(
                 result["case"].split(",")[0] * (part == "budget"), []
             )
             rows += ROWS[part](result)

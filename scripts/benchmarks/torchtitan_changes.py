@@ -1,4 +1,4 @@
-"""What torchtitan 0.4.0 needs to run on a released PyTorch, on a CPU, and in fp32.
+"""What torchtitan 0.4.0 needs to run on a released PyTorch, on a CPU, in fp32, or untuned.
 
 Each change lasts for the rest of the process, which measures nothing else.
 """
@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.workloads import Setup
 from titanlite.ops.attention import attention, attention_forward
@@ -21,6 +22,17 @@ from titanlite.ops.kernels import choose_kernels
 def allow_import() -> None:
     """Its config transforms import names that PyTorch 2.13 lacks. No model here uses one."""
     sys.modules["torchtitan.config.transform"] = mock.MagicMock()
+
+
+def skip_flex_autotuning() -> None:
+    """Take Inductor's default flex kernels for the card. The search for better takes minutes."""
+    from torchtitan.models.common.attention import FlexInnerAttention
+
+    options = FlexInnerAttention.inductor_configs
+    options.update(max_autotune=False, coordinate_descent_tuning=False)
+    FlexInnerAttention._compiled_flex_attn = torch.compile(
+        flex_attention, fullgraph=True, options=options
+    )
 
 
 def flash_attention(seq_len: int, window: int, setup: Setup) -> Callable[..., Tensor]:

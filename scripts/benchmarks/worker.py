@@ -5,7 +5,7 @@ import importlib
 import multiprocessing
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,17 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import counting
+from benchmarks.stacks import StackError, adapter, package
 from benchmarks.timing import seconds
 from benchmarks.workloads import Job, Layer, Setup
-from titanlite.parallel.shards import local
 from titanlite.train.device import manual_gc, peak_memory
 
 WARM_UP_STEPS = 2  # The first compiles and makes the moments. The second is a step like any other.
 
 
-class StackError(Exception):
-    """A stack could not run. The message is its traceback."""
-
-
-def package(stack: str) -> str:
-    return stack.removesuffix("-blocks")
+def alive_together(names: Sequence[str], device: torch.device) -> list[list[str]]:
+    """The groups of workers that take steps in turn. A card has room for only one."""
+    return [[name] for name in names] if device.type == "cuda" else [list(names)]
 
 
 @contextlib.contextmanager
@@ -47,17 +44,16 @@ class Bench:
 
     def __init__(self, stack: str, work: Job | Layer, setup: Setup, compiled: bool) -> None:
         torch.manual_seed(0)
-        module = importlib.import_module(f"benchmarks.stack_{package(stack)}")
+        module = importlib.import_module(adapter(stack))
         build = module.model if isinstance(work, Job) else module.experts
         options = {} if stack == package(stack) else {"whole": True}
         self.subject = build(work, setup, compiled, **options)
         self.work, self.device, self.compiled = work, setup.device, compiled
-        self.parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
         self.peak = self.resident = 0
 
     def warm_up(self) -> dict[str, Any]:
         losses: list[float | None] = []
-        with self._turn():
+        with manual_gc():
             times = [
                 seconds(lambda: losses.append(self.subject.step()), self.device)
                 for _ in range(WARM_UP_STEPS)
@@ -65,12 +61,13 @@ class Bench:
         return {"warm_up_s": times, "first_loss": losses[0]}
 
     def time(self) -> float:
-        with self._turn():
+        with manual_gc():
             if self.device.type != "cuda":
                 return seconds(self.subject.step, self.device)
-            self.subject.step()  # Refills the allocator's cache.
             torch.cuda.reset_peak_memory_stats(self.device)
-            self.resident = torch.cuda.memory_allocated(self.device)
+            # The least of the rounds: autograd's thread may still hold the last step's gradients.
+            allocated = torch.cuda.memory_allocated(self.device)
+            self.resident = min(self.resident or allocated, allocated)
             elapsed = seconds(self.subject.step, self.device)
             self.peak = max(self.peak, torch.cuda.max_memory_allocated(self.device))
             return elapsed
@@ -83,7 +80,7 @@ class Bench:
             "parameters": sum(weight.numel() for weight in weights()),
             "trained": sum(weight.numel() for weight in weights() if weight.requires_grad),
         }
-        with self._turn():
+        with manual_gc():
             kept = counting.saved(step, weights)
             seen = None if self.compiled else counting.traffic(step, self.device)
         found["saved_bytes"] = counting.total(kept)
@@ -101,22 +98,12 @@ class Bench:
             }
         return found
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """A GPU holds one stack at a time. The others' weights and moments wait on the host."""
-        while self.parked:
-            storage, copy = self.parked.pop()
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)
+    def cost(self) -> dict[str, Any]:
+        from tests.dry_gpu.counts import step_cost  # It needs a CUDA build of PyTorch.
+
+        parameters = sum(weight.numel() for weight in self.subject.model.parameters())
         with manual_gc():
-            yield
-        if self.device.type == "cuda":
-            for tensor in (*self.subject.model.parameters(), *self.subject.moments()):
-                storage = local(tensor).untyped_storage()
-                if storage.nbytes():
-                    self.parked.append((storage, storage.cpu()))
-                    storage.resize_(0)
-            torch.cuda.empty_cache()
+            return step_cost(self.subject.step) | {"parameters": parameters}
 
 
 def _peak_rss() -> int:
@@ -133,9 +120,11 @@ def _serve(pipe: Connection, stack: str, work: Job | Layer, setup: Setup, compil
             bench = Bench(stack, work, setup, compiled)
             while True:
                 pipe.send(getattr(bench, pipe.recv())())
-    except Exception:
+    except Exception as error:
         with contextlib.suppress(OSError):
-            pipe.send(StackError(traceback.format_exc()))
+            pipe.send(
+                error if isinstance(error, StackError) else StackError(traceback.format_exc())
+            )
 
 
 class Worker:
@@ -143,8 +132,10 @@ class Worker:
 
     def __init__(self, stack: str, work: Job | Layer, setup: Setup, compiled: bool) -> None:
         # A tiny run is mostly imports, so its workers share them, and their memory means nothing.
-        context: Any = multiprocessing.get_context("forkserver" if setup.tiny else "spawn")
-        if setup.tiny:
+        # Not on a GPU: those imports start CUDA, which cannot be used after a fork.
+        shared = setup.tiny and setup.device.type == "cpu"
+        context: Any = multiprocessing.get_context("forkserver" if shared else "spawn")
+        if shared:
             context.set_forkserver_preload(["__main__", "transformers.modeling_utils"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, stack, work, setup, compiled))

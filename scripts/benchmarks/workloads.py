@@ -16,12 +16,18 @@ FAMILIES = ("llama3", "deepseek_v3", "gpt_oss")
 LR = 1e-4
 
 
+def on_dry_gpu() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_name().endswith("(dry)")
+
+
 @dataclass(frozen=True)
 class Setup:
     device: torch.device
     dtype: torch.dtype
     tiny: bool
     rounds: int
+    autotune: bool = False
+    """torchtitan searches for its best flex attention kernels, as it does by default."""
 
 
 @dataclass(frozen=True)

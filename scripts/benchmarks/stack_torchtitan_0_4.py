@@ -100,6 +100,8 @@ def model(job: Job, setup: Setup, compiled: bool, whole: bool = False) -> Subjec
     from torchtitan.distributed.local_compile import apply_local_compile
     from torchtitan.models.common.attention import FlexInnerAttention
 
+    if not setup.autotune:
+        changes.skip_flex_autotuning()
     config = _config(job)
     with torch.device("meta"):
         net = config.build()

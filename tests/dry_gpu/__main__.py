@@ -41,7 +41,7 @@ def environment(args: argparse.Namespace, library: Path, scratch: Path) -> dict[
 
     defaults = {
         # The dry GPU times nothing, so what is tuned on it must not reach a real card's cache.
-        "TORCHINDUCTOR_CACHE_DIR": CACHE / "inductor",
+        "TORCHINDUCTOR_CACHE_DIR": library / "inductor",
         # Ranks share their kernels, and start no pools of compilers, since cores are few.
         "TRITON_CACHE_DIR": CACHE / "triton",
         "TORCHINDUCTOR_COMPILE_THREADS": 1,

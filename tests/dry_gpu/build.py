@@ -43,7 +43,8 @@ def build() -> Path:
         _folder_of("nvidia-cuda-runtime", "cuda_runtime_api.h"),
         _folder_of("triton", "crt/host_defines.h"),
     ]
-    inputs = [*sorted(NATIVE.iterdir()), includes[0] / "cuda.h"]
+    # The folder also holds Inductor's cache, whose content depends on compiling.py.
+    inputs = [*sorted(NATIVE.iterdir()), includes[0] / "cuda.h", NATIVE.with_name("compiling.py")]
     folder = CACHE / hashlib.sha256(b"".join(map(Path.read_bytes, inputs))).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):

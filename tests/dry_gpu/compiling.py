@@ -1,4 +1,4 @@
-"""Makes ranks take turns at each Triton kernel, so that one compiles it and the rest find it cached."""
+"""What the compilers need on the dry GPU. Inductor's names here are private in 2.11 to 2.14."""
 
 import contextlib
 import hashlib
@@ -8,12 +8,36 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 from filelock import FileLock
+from torch._inductor.constant_folding import ConstantFolder
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+
+class _OnTheCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def folding_on_the_cpu() -> Iterator[None]:
+    """Inductor works out a graph's constants by running them, and a dry card would give it zeros."""
+    run_node = ConstantFolder.run_node
+
+    def run_on_the_cpu(folder: ConstantFolder, node: Any) -> Any:
+        with _OnTheCpu():
+            return run_node(folder, node)
+
+    with mock.patch.object(ConstantFolder, "run_node", run_on_the_cpu):
+        yield
 
 
 @contextlib.contextmanager
 def taking_turns() -> Iterator[None]:
+    """One rank compiles each Triton kernel, and the others then find it in the cache."""
     compile_kernel = triton.compile
 
     def compile_in_turn(source: Any, *args: Any, **kwargs: Any) -> Any:

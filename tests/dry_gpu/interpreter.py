@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
@@ -69,11 +70,38 @@ def _iterate(loop: Any) -> Iterator[Any]:
         index = index + loop.step
 
 
-def _sees_all_of_the_language() -> None:
-    """The interpreter replaces those of Triton's modules that a function's globals hold."""
+def _from_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        values = function(*(arg.handle.data for arg in args))
+        dtype = tl.int1 if values.dtype == bool else args[0].dtype
+        shape = max((arg.type for arg in args), key=lambda each: each.is_block())
+        kind = tl.block_type(dtype, list(values.shape)) if shape.is_block() else dtype
+        return tl.tensor(TensorHandle(values, dtype), kind)
 
+    return call
+
+
+# Inductor calls these in CUDA's maths library, which the interpreter does not have.
+LIBDEVICE: dict[str, Callable[..., Any]] = {
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "log2": np.log2,
+    "log1p": np.log1p,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "pow": np.power,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "isinf": np.isinf,
+    "isnan": np.isnan,
+}
 
 _core = tl.core
+
+
+def _sees_all_of_the_language() -> None:
+    """The interpreter replaces those of Triton's modules that this function's globals hold."""
 
 
 @contextlib.contextmanager
@@ -85,6 +113,7 @@ def _interpreting() -> Iterator[None]:
         (InterpreterBuilder, "cast_impl", _rounding_cast),
         (InterpreterBuilder, "binary_op", _widening(InterpreterBuilder.binary_op)),
         (InterpreterBuilder, "unary_op", _widening(InterpreterBuilder.unary_op)),
+        *((libdevice, name, _from_numpy(function)) for name, function in LIBDEVICE.items()),
     ]
     with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
         for owner, name, replacement in changes:
@@ -95,7 +124,26 @@ def _interpreting() -> Iterator[None]:
 
 def run(launch: TritonLaunch) -> None:
     """The launch's tensors must be on the CPU."""
-    if launch.by_inductor:
-        raise RuntimeError(f"{launch.name} is Inductor's, and has no values. Turn compiling off.")
     with _interpreting():
-        _interpreted(launch.function.fn)[launch.grid](**launch.arguments)
+        _interpreted(launch.function)[launch.grid](**launch.arguments)
+
+
+@contextlib.contextmanager
+def only_last_programs(count: int) -> Iterator[None]:
+    """For a launch too large to interpret: along the grid's first axis, compute only the last."""
+    execute = interpreter.GridExecutor.__call__
+    set_size, set_index = InterpreterBuilder.set_grid_dim, InterpreterBuilder.set_grid_idx
+
+    def execute_last(executor: Any, *args: Any, **kwargs: Any) -> None:
+        whole, *others = executor.grid
+        skipped = max(0, whole - count)
+        executor.grid = (whole - skipped, *others)
+        with mock.patch.multiple(
+            InterpreterBuilder,
+            set_grid_dim=lambda builder, _, y, z: set_size(builder, whole, y, z),
+            set_grid_idx=lambda builder, x, y, z: set_index(builder, skipped + x, y, z),
+        ):
+            execute(executor, *args, **kwargs)
+
+    with mock.patch.object(interpreter.GridExecutor, "__call__", execute_last):
+        yield

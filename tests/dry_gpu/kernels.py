@@ -11,9 +11,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
@@ -22,12 +22,11 @@ OPAQUE = ("aten", "prims", "c10d", "profiler", "higher_order")
 
 class TritonLaunch(NamedTuple):
     name: str
-    function: Any
-    """The JITFunction."""
+    function: Callable[..., Any]
+    """The Python function under `triton.jit`."""
     arguments: dict[str, Any]
     """By name, the constants included."""
     grid: Any
-    by_inductor: bool
     uses_tensor_cores: bool
 
 
@@ -107,14 +106,12 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 def _reporting_ours(run: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
-    def report(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        built = run(function, *args, grid=grid, warmup=warmup, **kwargs)
+    def report(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        built = run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if not warmup:
-            arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
-            matmul = "mma" in built.asm["ptx"]
-            observer.triton(
-                TritonLaunch(function.__name__, function, arguments, grid, False, matmul)
-            )
+            arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            is_matmul = "mma" in built.asm["ptx"]
+            observer.triton(TritonLaunch(kernel.__name__, kernel.fn, arguments, grid, is_matmul))
         return built
 
     return report
@@ -122,10 +119,24 @@ def _reporting_ours(run: Callable[..., Any], observer: Observer) -> Callable[...
 
 def _reporting_inductors(run: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
     def report(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        result = run(tuner, *args, **kwargs)
-        name = tuner.inductor_meta.get("kernel_name", "inductor")
-        arguments = dict(zip(tuner.triton_meta["signature"], args, strict=False))
-        observer.triton(TritonLaunch(name, tuner, arguments, None, True, "flex_attention" in name))
+        with _disable_current_modes():  # Its first call times several variants, on copies.
+            result = run(tuner, *args, **kwargs)
+        meta, config = tuner.inductor_meta, tuner.launchers[0].config
+        names = [
+            name for name, kind in tuner.triton_meta["signature"].items() if kind != "constexpr"
+        ]
+        constants = tuner.triton_meta.get("constants", {})
+        if len(args) > len(names):  # A size of 1 is a constant, and is passed all the same.
+            names = list(tuner.triton_meta["signature"])
+        arguments = constants | dict(zip(names, args, strict=False)) | config.kwargs
+
+        def grid(_: Any) -> tuple[int, int, int]:
+            return GridExpr.from_meta(meta, config).eval_slow(arguments)
+
+        if tuner.fn.fn is None:  # It came from Inductor's cache.
+            tuner.fn = tuner._reload_kernel().fn
+        name = meta["kernel_name"]
+        observer.triton(TritonLaunch(name, tuner.fn.fn, arguments, grid, "flex_attention" in name))
         return result
 
     return report

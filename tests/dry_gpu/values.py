@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -109,5 +110,12 @@ class Values(Observer):
 
 @contextlib.contextmanager
 def computing() -> Iterator[None]:
-    with observing(Values()):
+    describe = Tensor.__repr__
+
+    def describe_from_host(tensor: Tensor, **options: Any) -> str:
+        """Printing turns dispatch modes off, and would compute on the card without values."""
+        with _disable_current_modes():
+            return describe(on_host(tensor) if type(tensor) is Tensor else tensor, **options)
+
+    with observing(Values()), mock.patch.object(Tensor, "__repr__", describe_from_host):
         yield

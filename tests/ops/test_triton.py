@@ -169,18 +169,22 @@ def test_the_layer_reads_no_host_and_never_gathers_its_input():
 
 @pytest.mark.cuda
 def test_offsets_past_two_to_the_31_are_right():
+    from tests.dry_gpu.interpreter import only_last_programs
+
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB")
     tokens, hidden = 2**20 + 2**10, 1024  # The pre-activation has over 2^31 elements.
     x, scores, w13, w2, *_ = layer_inputs("cuda", torch.zeros(tokens, 1), False, 16, hidden, 1)
+    w13, w2 = w13.detach(), w2.detach()
     ids = torch.zeros(tokens, 1, dtype=torch.int64, device="cuda")
-    out = routed_experts(x, ids, scores, w13, w2, None, None, kernels=Kernels(2**30, "", "triton"))
-    last = slice(-64, None)
-    expected = reference_experts(
-        x[last].float(), ids[last], scores[last], w13.float(), w2.float(), None, None
-    )
+    kernels, last = Kernels(2**30, "", "triton"), slice(-64, None)
+    with only_last_programs(128):  # On the dry GPU. A card runs them all.
+        out = routed_experts(x, ids, scores.detach(), w13, w2, None, None, kernels=kernels)
+        expected = reference_experts(
+            x[last].float(), ids[last], scores[last], w13.float(), w2.float(), None, None
+        )
+        grads = [torch.autograd.grad(each.sum(), x)[0][last].float() for each in (out, expected)]
     assert relative_gap(out[last].float(), expected) < 3e-2
-    grads = [torch.autograd.grad(each.sum(), x)[0][last].float() for each in (out, expected)]
     assert relative_gap(*grads) < 3e-2
 
 
@@ -209,10 +213,12 @@ def test_a_step_matches_with_checkpointing_compiling_and_expert_parallelism():
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_training_on_a_gpu_matches_pytorchs_kernels(family, tmp_path):
-    train(tmp_path / "ours", *TRITON, "--activation_checkpoint.mode=full", family=family)
-    train(tmp_path / "plain", "--kernels.experts=grouped_mm", "--kernels.loss=torch", family=family)
+    short = ["--training.global_batch_size=2", "--model.args.n_layers=2", "--compile.no-enable"]
+    plain = ["--kernels.experts=grouped_mm", "--kernels.loss=torch"]
+    train(tmp_path / "ours", *short, *TRITON, "--activation_checkpoint.mode=full", family=family)
+    train(tmp_path / "plain", *short, *plain, family=family)
     kernels = json.loads((tmp_path / "ours/run.json").read_text())["kernels"]
     assert (kernels["experts"], kernels["loss"]) == ("triton", "triton")
-    for ours, plain in zip(metrics(tmp_path / "ours"), metrics(tmp_path / "plain"), strict=True):
-        assert ours["loss"] == pytest.approx(plain["loss"], rel=1e-2)
-        assert ours["grad_norm"] == pytest.approx(plain["grad_norm"], rel=5e-2)
+    for ours, theirs in zip(metrics(tmp_path / "ours"), metrics(tmp_path / "plain"), strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-2)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=5e-2)

@@ -21,6 +21,7 @@ from titanlite.ops.devices import capability_of
 from titanlite.ops.kernels import choose_kernels
 from titanlite.ops.quantize import native_recipes
 from titanlite.parallel.layout import Layout
+from titanlite.parallel.shards import local
 from titanlite.parallel.world import Place, World, process_group
 from titanlite.train.device import determinism, device_name, synchronize
 from titanlite.train.records import versions
@@ -31,6 +32,7 @@ Check = Callable[[], str | None]
 """Returns what is wrong, or nothing."""
 
 ROWS, SEQ_LEN = 2, 64
+COMPILED_TOLERANCE = 0.1  # In bf16, fused kernels round in other places.
 
 
 def doctor() -> int:
@@ -105,6 +107,9 @@ def _checks(world: World, dtype: torch.dtype) -> Iterator[tuple[str, Check | str
         yield f"repeats bit for bit: {family}", functools.partial(_repeats, _job(family), world)
         check = functools.partial(_never_waits, _job(family), world)
         yield f"no host wait: {family}", check if device.type == "cuda" else "needs a GPU"
+    # Last, because compiling takes longer than all of the above.
+    check = functools.partial(compiled_problem, "gpt_oss", world)
+    yield "compiled equals eager: gpt_oss", check if device.type == "cuda" else "needs a GPU"
 
 
 def _job(family: str, *flags: str) -> Config:
@@ -140,6 +145,22 @@ def _never_waits(config: Config, world: World) -> None:
         forward_backward(trainee, batch, {"note": 0})
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def compiled_problem(family: str, world: World) -> str | None:
+    """Tokens are dealt to the experts in turn, so that no rounding can change a route."""
+    gradients = []
+    for compiled in (True, False):
+        flags = "--model.args.n_layers=2", "--debug.moe_force_load_balance"
+        trainee = build_trainee(_job(family, *flags, f"--compile.enable={compiled}"), world)
+        forward_backward(trainee, _batch(world, 0), {})
+        weights = trainee.optimizer.parameters.items()
+        gradients.append({name: local(p.grad) for name, p in weights if p.grad is not None})
+    for name, expected in gradients[1].items():
+        gap, size = (gradients[0][name] - expected).norm().item(), expected.norm().item()
+        if not gap <= COMPILED_TOLERANCE * size:
+            return f"the gradient of {name} is off by {gap:.2g}, and its norm is {size:.2g}"
+    return None
 
 
 def _collectives(world: World) -> str | None:

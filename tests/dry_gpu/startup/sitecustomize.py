@@ -1,4 +1,4 @@
-"""Turns on --values, --count and --check-streams in each Python process, once it imports PyTorch."""
+"""Sets up the dry GPU, with the options that it was given, in each Python process, once it imports PyTorch."""
 
 import contextlib
 import importlib.util
@@ -13,10 +13,10 @@ for_good = contextlib.ExitStack()
 
 
 def turn_on() -> None:
-    if "RANK" in os.environ:
-        from tests.dry_gpu.compiling import taking_turns
+    from tests.dry_gpu import compiling
 
-        for_good.enter_context(taking_turns())
+    for_good.enter_context(compiling.folding_on_the_cpu())
+    for_good.enter_context(compiling.taking_turns())
     if "DRY_GPU_VALUES" in os.environ:
         from tests.dry_gpu.values import computing
 

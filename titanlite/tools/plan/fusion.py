@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node, map_arg
 
 BACKEND = "titanlite_plan"
@@ -96,9 +97,13 @@ def _run(module: GraphModule, inputs: list[Any]) -> Any:
 
 def _call(node: Node, values: dict[Node, Any]) -> Any:
     target: Any = node.target
-    return target(
-        *map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__)
-    )
+    args, kwargs = map_arg(node.args, values.__getitem__), map_arg(node.kwargs, values.__getitem__)
+    # Recomputed attention could have dropout, so it comes wrapped with the generator's state.
+    if target is run_and_save_rng_state:
+        return torch.empty(0), operator.call(*args, **kwargs)
+    if target is run_with_rng_state:
+        return operator.call(*args[1:], **kwargs)
+    return target(*args, **kwargs)
 
 
 def _compile(module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:

@@ -1,18 +1,14 @@
 """The peak bytes of one wide 8-bit layer, with and without each gradient.
 
-Forward and backward are traced on fake tensors along a GPU's path, so this needs no GPU.
+MXFP8 needs Blackwell: scripts/dry_gpu.sh --card b200 python scripts/frozen_bytes.py
 """
 
 import itertools
 import sys
-import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -23,36 +19,19 @@ TOKENS, INPUTS, OUTPUTS = 16384, 8192, 22528
 RECIPES = ("tensorwise", "rowwise", "mxfp8")
 
 
-class Peak(TorchDispatchMode):
-    """The most bytes that were alive at once, of the tensors that operators made."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.alive: dict[int, int] = {}
-        self.peak = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                storage = tensor.untyped_storage()
-                if id(storage) not in self.alive:
-                    self.alive[id(storage)] = storage.nbytes()
-                    weakref.finalize(storage, self.alive.pop, id(storage))
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
-
-
 def peak_bytes(recipe: str, trains: bool, input_gradient: bool) -> int:
     """Counts the weight, the input while the layer holds it, and the output's gradient."""
-    options: dict[str, Any] = {"dtype": torch.bfloat16, "device": "meta"}
-    with FakeTensorMode(), Peak() as seen:
-        weight = torch.empty(OUTPUTS, INPUTS, requires_grad=trains, **options)
-        source = torch.empty((), requires_grad=input_gradient, **options)
-        out = quantized_linear(source.expand(TOKENS, INPUTS).clone(), weight, Precision(recipe))
-        if out.requires_grad:
-            out.backward(torch.empty_like(out))
-    return seen.peak
+    options: dict[str, Any] = {"dtype": torch.bfloat16, "device": "cuda"}
+    small = torch.ones(128, 128, requires_grad=True, **options)
+    quantized_linear(small, small, Precision(recipe)).backward(small)  # Makes cuBLAS's workspaces.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    weight = torch.empty(OUTPUTS, INPUTS, requires_grad=trains, **options)
+    source = torch.empty((), requires_grad=input_gradient, **options)
+    out = quantized_linear(source.expand(TOKENS, INPUTS).clone(), weight, Precision(recipe))
+    if out.requires_grad:
+        out.backward(torch.empty_like(out))
+    return torch.cuda.max_memory_allocated() - before
 
 
 def main() -> None:

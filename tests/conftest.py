@@ -22,7 +22,10 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
+        pytest.skip("needs an NVIDIA GPU, or scripts/dry_gpu.sh --values")
+    is_counting = "DRY_GPU_CARD" in os.environ and "DRY_GPU_VALUES" not in os.environ
+    if item.get_closest_marker("dry_gpu") and not is_counting:
+        pytest.skip("needs scripts/dry_gpu.sh")
 
 
 def pytest_addoption(parser):

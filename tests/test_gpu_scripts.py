@@ -97,19 +97,3 @@ def test_tuning_rejects_a_tile_that_is_fast_and_wrong_and_saves_what_a_run_looks
     row = {kernel: entries | {"default": None} for kernel, entries in tuned.items()}
     with mock.patch.object(launch, "table", return_value={"sm_80": row}):
         assert launches(shape, "sm_80")["up"][2]["BN"] == tuned["up"]["24x32"][1]
-
-
-@pytest.mark.parametrize("path", ["grouped_mm", "triton"])
-def test_counted_flops_are_those_of_three_passes_over_each_pairs_weights(path):
-    from scripts.kernel_counts import count
-
-    counts = count(FAMILIES["deepseek_v3"].flavors["16B"], 4096, path)
-    rows = 4096 * 6 + 64  # The count takes in the room for each expert's blank row.
-    assert counts.flops == 3 * 2 * rows * (3 * 2048 * 1408)
-    assert counts.bytes > 3 * 2 * 64 * (3 * 2048 * 1408)
-
-
-def test_the_manual_has_the_current_counts():
-    from scripts.kernel_counts import table
-
-    assert table(16384) in (ROOT / "docs/gpu.md").read_text()

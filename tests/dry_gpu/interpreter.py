@@ -97,6 +97,15 @@ LIBDEVICE: dict[str, Callable[..., Any]] = {
     "isnan": np.isnan,
 }
 
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 cannot make an int of a scalar under NumPy 2.4 or later."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
 _core = tl.core
 
 
@@ -108,6 +117,7 @@ def _sees_all_of_the_language() -> None:
 def _interpreting() -> Iterator[None]:
     changes = [
         (JITFunction, "__call__", _call_helper),
+        (interpreter, "_patch_lang_tensor", _patch_tensor_with_index),
         (tl.range, "__iter__", _iterate),
         (InterpreterBuilder, "create_dot", _wide_dot),
         (InterpreterBuilder, "cast_impl", _rounding_cast),

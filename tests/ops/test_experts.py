@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.devices import DEVICES, assert_matches, normal
-from tests.support.proofs import StrictGroupedMm, Trace
+from tests.support.operators import StrictGroupedMm, Trace
 from titanlite.ops import grouped
 from titanlite.ops.experts import (
     experts_backward,

@@ -2,14 +2,12 @@ import itertools
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torchao.prototype.moe_training.kernels.mxfp8 import quant as torchao_groups
 from torchao.prototype.mx_formats.utils import to_blocked
 
-from scripts import frozen_bytes
 from tests.support.devices import normal
 from tests.support.jobs import relative_gap
-from tests.support.proofs import StrictGroupedMm, all_proofs
+from tests.support.operators import StrictGroupedMm
 from tests.support.quantized import (
     E4M3,
     E5M2,
@@ -225,28 +223,6 @@ def test_a_nan_or_an_infinity_is_never_hidden(recipe, bad):
             assert not any(found[n].isfinite().all() for n in results)
 
 
-@pytest.mark.parametrize("workspace", [2**22, 9000])
-@pytest.mark.parametrize("recipe", LINEAR_RECIPES)
-def test_the_cards_calls_pass_their_shape_checks_on_fake_tensors(recipe, workspace):
-    ids, cases = routing(), [linear_case(), experts_case(), adapters()]
-    with FakeTensorMode():
-        dense, sparse, low_rank = (
-            [torch.empty(t.shape, dtype=torch.bfloat16, device="meta").requires_grad_() for t in c]
-            for c in cases
-        )
-        sparse[1] = sparse[1].float()
-        ids = torch.empty(ids.shape, dtype=ids.dtype, device="meta")
-        runs = [(linear(recipe, False), dense[:-1], dense[-1])]
-        if recipe in RECIPES:
-            runs += [(experts(recipe, False, workspace, ids), sparse[:-1] + low_rank, sparse[-1])]
-        for function, tensors, grad in runs:
-            with all_proofs():
-                found = differentiate(function, tensors, grad)
-            assert [(t.shape, t.dtype) for t in found] == [
-                (t.shape, t.dtype) for t in (grad, *tensors)
-            ]
-
-
 def backward_work(function, tensors, grad):
     """The gradients, the work of backward, and the tensors that were saved for it."""
     saved = []
@@ -312,12 +288,6 @@ def test_the_loss_forms_only_the_wanted_gradients(needs_x, trains):
         gradients = backward_work(function, tensors, torch.ones(()))[0]
     assert_remaining_are_bitwise(gradients, full, tensors)
     assert work.matmuls == 1 + needs_x + trains
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_freezing_a_layer_of_width_22528_saves_an_8_bit_copy_of_the_gradient(recipe):
-    trained, frozen = (frozen_bytes.peak_bytes(recipe, trains, True) for trains in (True, False))
-    assert trained - frozen >= frozen_bytes.TOKENS * 22528
 
 
 @pytest.mark.cuda

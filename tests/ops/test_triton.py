@@ -18,7 +18,7 @@ from tests.support.jobs import (
     observe,
     relative_gap,
 )
-from tests.support.proofs import Trace, all_proofs
+from tests.support.operators import Trace
 from tests.support.runs import train
 from titanlite.ops.experts import reference_experts, routed_experts
 from titanlite.ops.kernels import Kernels
@@ -157,10 +157,10 @@ def test_cross_entropy_leaves_a_16_bit_gradient_where_the_logits_were(vocab, dev
     on_device(device, _in_place, vocab)
 
 
-def test_the_layer_reads_no_host_and_never_gathers_its_input():
+def test_the_layer_never_gathers_its_input():
     ids = ROUTINGS["spread"][0].to("meta")
     x, *rest = layer_inputs("meta", ids, True)
-    with Trace() as trace, all_proofs():
+    with Trace() as trace:
         out = routed_experts(x, ids, *rest, kernels=Kernels(2**16, "", "triton"))
         out.sum().backward()
     assert all(op is not torch.ops.aten._grouped_mm for op, _ in trace.calls)

@@ -1,15 +1,10 @@
-import contextlib
-import dataclasses
 import functools
-from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch._subclasses import FakeTensorMode
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.jobs import (
     MOE_FAMILIES,
@@ -19,18 +14,13 @@ from tests.support.jobs import (
     observe,
     random_batch,
 )
-from tests.support.proofs import Descending, StrictGroupedMm, Trace, all_proofs, no_host_reads
-from tests.support.ranks import context, on_ranks
+from tests.support.operators import Descending, StrictGroupedMm
+from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.models import resolve
-from titanlite.ops.kernels import choose_kernels
-from titanlite.parallel.apply import apply
 from titanlite.parallel.exchange import collectives
 from titanlite.parallel.expert import AllToAll, visit_chance
-from titanlite.parallel.layout import plan_layout
-from titanlite.parallel.world import World
 from titanlite.train.step import forward_backward
-from titanlite.train.trainee import build_trainee
 
 ALL_TO_ALL = collectives.all_to_all_single.default
 ACCUMULATE = "--training.local_batch_size=1"
@@ -143,13 +133,13 @@ class Traffic(Descending):
 
 
 def traffic(words):
-    """The events of one pass, and how often it copied to the host. Any other read is an error."""
+    """The events of one pass, and how often it copied to the host."""
     config = load_config(None, words)
     trainee = make_trainee(config)
     batch = random_batch(config, trainee.world, 1)
     copies = []
     counting = mock.patch.object(torch.Tensor, "cpu", lambda t: copies.append(t.shape) or t)
-    with Traffic() as seen, no_host_reads(), counting:
+    with Traffic() as seen, counting:
         forward_backward(trainee, batch, {}, trainee.dispatch.exact)
     return seen.events, len(copies)
 
@@ -256,45 +246,3 @@ def compiled_and_eager_gradients():
 def test_static_dispatch_compiles_as_one_graph():
     for compiled, eager in on_ranks(2, compiled_and_eager_gradients):
         torch.testing.assert_close(compiled, eager)
-
-
-def trace_on_256_fake_ranks(words):
-    config = load_config(None, words)
-    dist.init_process_group("fake", rank=0, world_size=256, store=FakeStore())
-    layout = plan_layout(config, resolve(config.model)[1], 256)
-    with mock.patch.object(World, "new_patient_group"):
-        world = World(layout, torch.device("cpu"))
-    batch = random_batch(config, world, 1)
-    with contextlib.ExitStack() as stack:
-        # Sharding reads the mesh's own tensor, so tensors turn fake only when it is done.
-        def apply_then_fake(*args):
-            runner = apply(*args)
-            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-            return runner
-
-        with mock.patch("titanlite.train.trainee.apply", apply_then_fake):
-            trainee = build_trainee(config, world, initialise=False)
-        gpus_path = choose_kernels(torch.device("meta"), torch.bfloat16, None)
-        trainee = dataclasses.replace(trainee, kernels=gpus_path)
-        with Trace() as trace, all_proofs():
-            forward_backward(trainee, batch, {})
-        with pytest.raises(AssertionError, match="reads the host"), all_proofs():
-            forward_backward(trainee, batch, {}, exact_dispatch=True)
-    return [shapes[0] for op, shapes in trace.calls if op is ALL_TO_ALL.overloadpacket]
-
-
-def test_static_dispatch_never_reads_the_host_in_671b_on_256_ranks():
-    words = [
-        "--model.name=deepseek_v3",
-        "--model.flavor=671B",
-        "--model.args.n_layers=3",
-        "--model.args.n_dense_layers=1",
-        "--training.seq_len=4096",
-        "--training.local_batch_size=1",
-        "--training.mixed_precision_param=bfloat16",
-        "--parallelism.expert_parallel_degree=32",
-        *recompute("op"),
-    ]
-    with ProcessPoolExecutor(1, context) as process:
-        sent = process.submit(trace_on_256_fake_ranks, words).result()
-    assert [width for _, width in sent].count(7168) == 2 * 4

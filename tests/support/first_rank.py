@@ -1,4 +1,4 @@
-"""Rank 0 of a job of any size, alone on the dry GPU. Without values NCCL needs no answer from peers."""
+"""Rank 0 of a job of any size, alone on the dry GPU, where NCCL without values needs no peers."""
 
 import contextlib
 import gc
@@ -25,6 +25,7 @@ def first_rank(config, ranks):
     torch.cuda.set_device(0)
     allocator.prefer_expandable_segments()
     dist.init_process_group("nccl", rank=0, world_size=ranks, store=dist.HashStore())
+    gc.collect()
     try:
         with (
             mock.patch.object(World, "new_patient_group"),
@@ -42,7 +43,7 @@ def first_rank(config, ranks):
 
 
 def peak_of(step):
-    """The allocator's peak in a step after the first."""
+    """The allocator's peak in a step after the first. An earlier trainee must not be alive."""
     step()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()

@@ -11,7 +11,7 @@ from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.utils import from_blocked
 
-from tests.support.proofs import Descending, aten
+from tests.support.operators import Descending, aten
 from titanlite.ops import experts_quantized
 from titanlite.ops.swiglu import reference_swiglu
 

@@ -13,11 +13,11 @@ import titanlite
 from tests.support.runs import command, job, train
 from titanlite.models import FAMILIES, resolve
 from titanlite.parallel.layout import plan_layout
-from titanlite.tools import launch
 from titanlite.tools.plan import startup
 from titanlite.tools.plan.cards import CARDS, Card
 from titanlite.tools.plan.command import describe_memory
 from titanlite.tools.plan.estimate import CPU, estimate
+from titanlite.train import loop
 
 ROOT = Path(__file__).parents[2]
 GIB = 2**30
@@ -29,6 +29,7 @@ STEP = [
     "--training.local_batch_size=2",
     "--activation_checkpoint.mode=none",
     "--validation.no-enable",
+    "--compile.no-enable",
 ]
 SHARED = [*STEP, *(f"--model.args.{key}={size}" for key, size in SIZES.items())]
 DENSE = ["--model.name=llama3", *SHARED, f"--model.args.hidden_dim={HIDDEN}"]
@@ -227,7 +228,7 @@ def test_running_out_of_memory_shows_the_plan(tmp_path, monkeypatch):
 
     words = job(tmp_path / "run", "--training.seq_len=512", family="deepseek_v3")
     account = on_a_machine_with(1.1, words, monkeypatch)
-    monkeypatch.setattr(launch, "train", exhaust)
+    monkeypatch.setattr(loop, "train_step", exhaust)
     said = command("train", *words)
     assert said.status == 1
     assert " ".join(account.split()) in " ".join(said.err.partition("out of memory")[2].split())
@@ -243,3 +244,38 @@ def test_a_compiled_block_under_tensor_parallelism_is_planned_with_its_normed_in
     eager, compiled = (plan(2, *job, *more)["memory"] for more in ([], ["--compile.enable"]))
     normed = 2 * 4096 * 2048 * 2  # Two rows of half the tokens, in bf16.
     assert compiled["activations"] - eager["activations"] >= 2 * (LAYERS - 1) * normed
+
+
+@pytest.mark.parametrize(
+    ("words", "compiled", "experts", "loss"),
+    [
+        ("--gpu=h100 --compile.enable=None", ["model", "loss"], "grouped_mm", "torch"),
+        ("--gpu=a100", [], "triton", "triton"),
+        (
+            "--compile.enable=None --parallelism.expert_parallel_degree=2 "
+            "--parallelism.expert_dispatch=exact",
+            [],
+            "grouped_mm",
+            "triton",
+        ),
+    ],
+)
+def test_a_plan_takes_the_kernels_and_compiling_that_the_card_would(words, compiled, experts, loss):
+    found = plan(2, *SPARSE, *words.split())
+    assert found["compiled"] == compiled
+    assert found["kernels"] == {"attention": "flash", "experts": experts, "loss": loss}
+
+
+def test_compiling_changes_neither_the_flops_nor_the_traffic_of_a_plan():
+    job = *DENSE, "--parallelism.context_parallel_degree=2"
+    eager, compiled = plan(2, *job), plan(2, *job, "--compile.enable")
+    for key in ("flops_per_step", "sent_within_node"):
+        assert compiled[key] == eager[key]
+
+
+def test_a_job_that_fits_only_under_even_routing_is_told_so():
+    job = *SPARSE, "--parallelism.expert_parallel_degree=4", "--training.seq_len=65536"
+    even = plan(4, *job)
+    room = f"--memory-gib={1.001 * (even['peak_tensor_bytes'] + even['allowance_bytes']) / GIB}"
+    said = command("plan", *job, "--gpus=4", room).out
+    assert "It fits" in said and "one rank's experts, does not fit" in said

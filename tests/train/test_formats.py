@@ -9,7 +9,6 @@ from tests.support.jobs import flags, observe, relative_gap
 from tests.support.quantized import RECIPES, converters
 from tests.support.runs import command, job, train
 from tests.support.saves import assert_same_run, assert_same_tensors, saving, succeed, tensors
-from tests.train.test_cuda_proofs import trace_step
 from titanlite import load_config
 from titanlite.errors import UserError
 from titanlite.models import resolve
@@ -73,13 +72,6 @@ def test_compiled_gradients_match_eager_ones(recipe, ranks, words):
     words = small(recipe, "--model.args.n_layers=1", *words)
     traced = "--compile.enable", "--compile.backend=aot_eager", "--compile.components=model"
     assert worst_gap(observe(ranks, [*words, *traced], 0), observe(ranks, words, 0)) < 1e-5
-
-
-@pytest.mark.parametrize("more", [[], ["--lora.rank=4"]])
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_step_on_the_cards_matmuls_passes_every_proof(recipe, more):
-    with mock.patch("titanlite.train.trainee.initialize"):  # The meta device draws no numbers.
-        trace_step(small(recipe, "--model.args.n_layers=1", *more))
 
 
 def test_checkpoints_resume_bit_for_bit_and_move_between_precisions(tmp_path):

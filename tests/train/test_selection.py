@@ -13,13 +13,17 @@ import torch.distributed as dist
 
 from tests.support.devices import DEVICES
 from tests.support.interpreter import interpreted, on_device
-from tests.support.jobs import flags, make_trainee
+from tests.support.jobs import assert_same_training, flags, make_trainee, observe
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, job, train
 from titanlite import load_config
+from titanlite.errors import UserError
+from titanlite.models import resolve
+from titanlite.ops import flash, swiglu
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.choices import candidates, triton_obstacle
-from titanlite.ops.kernels import Kernels
+from titanlite.ops.kernels import Kernels, choose_kernels
+from titanlite.train import selection
 
 pytest.importorskip("triton")
 
@@ -147,3 +151,101 @@ def test_an_old_card_or_a_missing_compiler_rules_triton_out(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)):
         assert "no-such-compiler" in triton_obstacle(CUDA)
+
+
+def select(monkeypatch, capability, failing, *words):
+    """Select for a card on which the check fails for the named implementations."""
+
+    def problem(op, kernels):
+        name = getattr(kernels, op)
+        compiled = f"compiled {name}" if getattr(kernels, f"{op}_compiler", "") else name
+        return "it is off" if {f"{op}: {name}", f"{op}: {compiled}"} & set(failing) else None
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(selection, "Checker", lambda *_: mock.Mock(problem=problem))
+    config = load_config(None, flags("gpt_oss", *words))
+    world = mock.Mock(device=CUDA, gather=lambda value: [value])
+    return selection.select_kernels(config, resolve(config.model)[1], world, torch.bfloat16)
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+@pytest.mark.parametrize(
+    ("op", "names", "reference"),
+    [
+        ("attention", ["flash"], "matmul"),
+        ("experts", ["grouped_mm", "triton"], "reference"),
+        ("loss", ["torch", "triton"], "reference"),
+    ],
+)
+def test_a_reference_runs_only_on_request(monkeypatch, capability, op, names, reference):
+    failing = [f"{op}: {name}" for name in names]
+    with pytest.raises(UserError, match=f'kernels.{op} = "{reference}"'):
+        select(monkeypatch, capability, failing)
+    kernels = select(monkeypatch, capability, failing, f"--kernels.{op}={reference}")
+    assert getattr(kernels, op) == reference
+
+
+def test_a_kernel_that_is_wrong_only_when_compiled_runs_uncompiled(monkeypatch):
+    failing = ["experts: compiled grouped_mm"]
+    kernels = select(monkeypatch, (9, 0), failing, "--compile.enable", "--lora.rank=4")
+    assert (kernels.experts, kernels.experts_compiler) == ("grouped_mm", "")
+    assert kernels.loss_compiler == "inductor"
+
+
+def test_the_references_can_be_asked_for_and_train_alike():
+    references = ["--kernels.experts=reference", "--kernels.loss=reference"]
+    actual = observe(
+        1, flags("gpt_oss", *references, "--kernels.attention=matmul"), 2, _uses_references
+    )
+    assert_same_training(actual, observe(1, flags("gpt_oss"), 2))
+
+
+def _uses_references(trainee):
+    kernels = trainee.kernels
+    assert (kernels.attention, kernels.experts, kernels.loss) == (
+        "matmul",
+        "reference",
+        "reference",
+    )
+
+
+def checker_on(device, **sizes):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    checker = Checker(Sizes(dim=64, hidden=32, **sizes), torch.device(device), dtype)
+    return checker, choose_kernels(checker.device, dtype, None)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("limit", [1.0, 7.0, 30.0])
+def test_the_check_passes_correct_experts_and_fails_those_that_forget_the_clamp(limit, device):
+    checker, kernels = checker_on(device, limit=limit)
+    assert checker.problem("experts", kernels) is None
+    backward = swiglu.weighted_activation_backward
+
+    def unmasked(grad, pre, scores, limit, *results):
+        return backward(grad, pre.clamp(max=limit), scores, limit, *results)
+
+    with mock.patch.object(swiglu, "weighted_activation_backward", unmasked):
+        assert "the gradient of" in checker.problem("experts", kernels)
+
+
+def test_the_reference_passes_a_gradient_at_the_clamps_bound_on_any_pytorch():
+    gate, up = (torch.tensor([7.0, 7.5], requires_grad=True) for _ in range(2))
+    swiglu.reference_swiglu(gate, up, 7.0).sum().backward()
+    # The sigmoid is 1 to within 1e-5 here, which leaves gate * (up + 1).
+    assert gate.grad.tolist() == pytest.approx([8, 0], abs=1e-3)
+    assert up.grad.tolist() == pytest.approx([7, 0], abs=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("forgotten", [{"window": 0}, {"documents": None}])
+def test_the_check_fails_an_attention_backward_that_forgets_its_mask(forgotten, device):
+    checker, kernels = checker_on(device)
+    assert checker.problem("attention", kernels) is None
+    backward = flash.backward
+
+    def forgetful(*args):
+        return backward(*args[:-2], args[-2]._replace(**forgotten), args[-1])
+
+    with mock.patch.object(flash, "backward", forgetful):
+        assert "the gradient of" in checker.problem("attention", kernels)

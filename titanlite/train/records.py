@@ -6,8 +6,10 @@ import itertools
 import json
 import logging
 import math
+import os
 import platform
 import re
+import shutil
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +41,8 @@ def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterato
     """Hold the folder against other jobs. The lock dies with its process, so it is never stale."""
     lock = filelock.FileLock(folder / ".lock", timeout=3)
 
+    is_new = world.rank == 0 and not os.path.exists(folder)
+
     def claim() -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +59,9 @@ def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterato
         yield
     finally:
         lock.release()
+        with contextlib.suppress(OSError):  # A job that is refused leaves no folder behind.
+            if is_new and set(os.listdir(folder)) <= {".lock"}:
+                shutil.rmtree(folder)
 
 
 def set_aside(folder: Path, config: Config) -> None:

@@ -1,7 +1,4 @@
-"""Dispatch modes that show, with no GPU, that code would be right on one. They can be stacked."""
-
-import contextlib
-from unittest import mock
+"""Dispatch modes that watch a CPU's operators, those inside our custom ops included."""
 
 import torch
 from torch._library.custom_ops import OPDEFS
@@ -10,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-COPIES = (aten._to_copy, aten.copy_)
 
 
 class Violation(AssertionError):
@@ -60,78 +56,10 @@ class Trace(Descending):
         return out
 
 
-class _NoHostReads(Descending):
-    READS = frozenset(
-        {aten._local_scalar_dense, aten.equal, aten.bincount, aten.nonzero, aten.masked_select}
-        | {aten._unique, aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.histc}
-    )
-    INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-
-    def run(self, func, args, kwargs):
-        op = func.overloadpacket
-        require(op not in self.READS, f"{func} reads the host")
-        if func is aten.repeat_interleave.Tensor:
-            require(kwargs.get("output_size") is not None, f"{func} reads the host for its size")
-        if op in self.INDEXING:
-            masks = [i for i in args[1] if i is not None and i.dtype == torch.bool]
-            require(not masks, f"{func} reads the host to count a mask")
-        if op in COPIES:
-            if op is aten.copy_:
-                target, source, non_blocking = args[0].device, args[1].device, any(args[2:])
-            else:
-                source, non_blocking = args[0].device, kwargs.get("non_blocking")
-                target = kwargs.get("device") or source
-            waits = source.type != target.type and not non_blocking
-            require(not waits, f"a blocking copy from {source} to {target} waits for the host")
-        return func(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def no_host_reads():
-    """Reject whatever makes the host wait for a GPU. Copies show only on a device, such as meta."""
-
-    def watched(name):
-        original = getattr(torch, name)
-
-        def build(data, *args, device=None, **kwargs):
-            out = original(data, *args, **kwargs)
-            return out if device is None else out.to(device)
-
-        return mock.patch.object(torch, name, build)
-
-    # These copy from Python's memory out of a dispatch mode's sight.
-    def new_tensor(like, data, dtype=None, device=None):
-        return torch.tensor(data, dtype=dtype or like.dtype, device=device or like.device)
-
-    with (
-        watched("tensor"),
-        watched("as_tensor"),
-        mock.patch.object(torch.Tensor, "new_tensor", new_tensor),
-        _NoHostReads(),
-    ):
-        yield
-
-
-class OneDevice(Descending):
-    """Reject a kernel whose tensors are on two devices. Many meta kernels would let that pass."""
-
-    def run(self, func, args, kwargs):
-        if func.overloadpacket not in COPIES:
-            tensors = [t for t in tensors_in(args, kwargs) if t.dim() or t.device.type != "cpu"]
-            devices = {t.device.type for t in tensors}
-            require(len(devices) <= 1, f"{func} has a stray tensor: {sorted(devices)}")
-        if func in (aten.addmm.dtype, aten.addmm.dtype_out):
-            # Its meta kernel takes `out_dtype` for `beta` (2.11 to 2.13).
-            total, a, b, dtype = args
-            product = torch.mm(a, b, out_dtype=dtype)
-            require((total.shape, total.dtype) == (product.shape, dtype), f"{func} mismatches")
-            return kwargs.get("out", product)
-        return func(*args, **kwargs)
-
-
 class StrictGroupedMm(Descending):
     """Enforce CUDA's rules for `grouped_mm`, and put NaN wherever CUDA may write nothing.
 
+    Some of these rules are checked only on the device, so the dry GPU cannot enforce them.
     Layouts are judged as bf16, so that an fp32 run, which can be checked closely, stands for one.
     """
 
@@ -163,9 +91,3 @@ class StrictGroupedMm(Descending):
                 require(counts.min() >= 0 and ends[-1] <= rows, f"offsets {ends} of {rows} rows")
                 out[slice(ends[-1], None) if b.dim() == 3 else counts == 0] = torch.nan
         return out
-
-
-@contextlib.contextmanager
-def all_proofs():
-    with OneDevice(), StrictGroupedMm(), no_host_reads():
-        yield

@@ -1,0 +1,21 @@
+import pytest
+
+from titanlite import load_config
+from titanlite.parallel.layout import Layout
+from titanlite.parallel.world import Place, World, process_group
+from titanlite.tools.doctor import compiled_problem
+from titanlite.train.device import determinism
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gpt_oss",
+        *(pytest.param(f, marks=pytest.mark.full_size) for f in ("llama3", "deepseek_v3", "qwen3")),
+    ],
+)
+def test_inductors_gradients_equal_eager_ones(family):
+    config = load_config(None, ["--debug.deterministic"])
+    with determinism(config.debug), process_group(Place(), config.comm):
+        assert compiled_problem(family, World(Layout(), Place().device)) is None

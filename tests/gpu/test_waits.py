@@ -1,0 +1,102 @@
+"""A step waits for the device once, whatever the model, the precision and the layout."""
+
+import pytest
+import torch
+
+from tests.dry_gpu import trace
+from tests.support.first_rank import first_rank, overloaded
+from tests.support.jobs import FAMILIES, flags
+from tests.support.layouts import words
+from tests.support.quantized import RECIPES, converters
+from tests.support.shipped import recompute
+from titanlite import load_config
+from titanlite.ops import grouped
+from titanlite.ops.quantize import native_recipes
+
+pytestmark = pytest.mark.dry_gpu
+
+EVERYTHING = [
+    "--model.args.mask_documents=true",
+    "--moe.aux_loss_coeff=0.1",
+    "--moe.z_loss_coeff=0.1",
+    "--training.workspace_mib=0.01",
+    "--activation_checkpoint.mode=full",
+]
+
+
+def second_step(job, ranks=1):
+    """Its trace, as lists of words."""
+    with first_rank(load_config(None, job), ranks) as (_, step):
+        step()
+        return [line.split() for line in trace.of(step)]
+
+
+def waits(lines):
+    return sum(line[0] == "sync" for line in lines)
+
+
+@pytest.mark.parametrize("more", [[], EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_waits_once(family, more):
+    assert waits(second_step(flags(family, *more))) == 1
+
+
+def test_the_triton_experts_add_no_wait():
+    lines = second_step(flags("gpt_oss", "--kernels.experts=triton"))
+    assert ["launch", "0", "up_kernel"] in lines
+    assert waits(lines) == 1
+
+
+@pytest.mark.parametrize("more", [[], ["--lora.rank=4", "--training.workspace_mib=0.01"]])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_8_bit_formats_and_adapters_add_no_wait(recipe, more):
+    if recipe not in native_recipes(torch.device("cuda"), grouped=True):
+        pytest.skip("this card lacks the format")
+    job = flags("gpt_oss", "--model.args.n_layers=1", *converters(recipe), *more)
+    assert waits(second_step(job)) == 1
+
+
+@pytest.mark.parametrize(("family", "more"), [("gpt_oss", "op"), ("deepseek_v3", "expert")])
+def test_tensor_and_context_parallelism_add_no_wait(family, more):
+    lines = second_step(words(family, f"tensor context {more}"), ranks=4)
+    calls = {line[1] for line in lines if line[0] == "nccl"}
+    assert {"all_gather", "reduce_scatter", "all_reduce"} < calls
+    assert waits(lines) == 1
+
+
+def test_static_dispatch_adds_no_wait_in_671b_on_256_ranks_and_exact_one_a_layer():
+    job = [
+        "--model.name=deepseek_v3",
+        "--model.flavor=671B",
+        "--model.args.n_layers=3",
+        "--model.args.n_dense_layers=1",
+        "--training.seq_len=4096",
+        "--training.local_batch_size=1",
+        "--parallelism.expert_parallel_degree=32",
+        *recompute("op"),
+    ]
+    lines = second_step(job, 256)
+    assert waits(lines) == 1
+    # In each of two layers, tokens and their choices go out and back, and none is sent again.
+    sends = [line for line in lines if line[:2] == ["nccl", "send"] and int(line[2]) > 2**20]
+    assert len(sends) == 2 * 4 * 32
+    small = flags("qwen3", "--model.args.n_layers=3", "--parallelism.expert_parallel_degree=2")
+    exact = [*small, "--parallelism.expert_dispatch=exact"]
+    with first_rank(load_config(None, exact), 2) as (trainee, step), overloaded(trainee, 64, 1):
+        step()
+        assert waits([line.split() for line in trace.of(step)]) == 1 + 3
+
+
+READS = {
+    "item": lambda ends: ends[0].item(),
+    "tolist": lambda ends: ends.tolist(),
+    "upload": lambda ends: torch.tensor([1], device=ends.device),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_read_planted_inside_a_custom_ops_backward_is_counted(read, monkeypatch):
+    original = grouped.sum_by_expert
+    planted = lambda rows, ends: (READS[read](ends), original(rows, ends))[1]  # noqa: E731
+    monkeypatch.setattr(grouped, "sum_by_expert", planted)
+    assert waits(second_step(flags("gpt_oss", "--model.args.n_layers=1"))) == 2

@@ -1,0 +1,56 @@
+"""Commands on dry GPUs of their own, and what their runs must show."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+from tests.support.jobs import metrics
+from tests.support.shipped import ROOT
+
+
+def on_dry_gpu(options, *command, status=0, **variables):
+    """Return all that the command printed."""
+    done = subprocess.run(
+        [ROOT / "scripts/dry_gpu.sh", *options.split(), *map(str, command)],
+        cwd=ROOT,
+        env=os.environ | {"PYTHON": sys.executable} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout[-5000:]
+    return done.stdout
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def assert_fast_kernels(run, card):
+    kernels = record(run)["kernels"]
+    assert kernels["attention"] == "flash"
+    assert kernels["loss"] == ("torch" if kernels["loss_compiler"] else "triton")
+    if record(run)["shape"]["num_experts"]:
+        assert kernels["experts"] == ("grouped_mm" if card in ("h100", "b200") else "triton")
+
+
+def assert_tuned(run, said):
+    """Of a run on H100s with --count."""
+    assert_fast_kernels(run, "h100")
+    kernels = record(run)["kernels"]
+    assert kernels["experts_compiler"] == kernels["loss_compiler"] == "inductor"
+    assert record(run)["allocator"] == "expandable_segments:True"
+    first, *later = map(json.loads, (run / "dry_steps.jsonl").read_text().splitlines())
+    assert first["graphs_compiled"] > 0
+    assert len(later) == len(metrics(run)) - 1 > 1
+    for step in later:
+        assert (step["waits"], step["waits_to_free_memory"], step["graphs_compiled"]) == (1, 0, 0)
+        assert any(name.startswith("triton:triton_") for name in step["moved_by"])
+    # Every line is titanlite's own, or goes on with one, as the plan's do.
+    ours = r"\[titanlite\] |  [a-z]|It fits|A replayed step"
+    assert [line for line in said.splitlines() if not re.match(ours, line)] == []
+    assert [
+        line for line in said.splitlines() if "WARNING" in line and "schedule" not in line
+    ] == []

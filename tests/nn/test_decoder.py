@@ -3,7 +3,7 @@ import torch
 
 from tests.support.jobs import relative_gap
 from tests.support.models import parity_shape, random_model, random_tokens
-from tests.support.proofs import Descending
+from tests.support.operators import Descending
 from titanlite.errors import UserError
 from titanlite.nn.context import Context
 from titanlite.nn.cost import cost

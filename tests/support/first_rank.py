@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from unittest import mock
 
 import torch
@@ -24,6 +25,8 @@ def first_rank(config, ranks):
     layout = plan_layout(config, resolve(config.model)[1], ranks)
     torch.cuda.set_device(0)
     allocator.prefer_expandable_segments()
+    # Past this many ranks, NCCL's set-up would need a word from some of the others.
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks + 1)
     dist.init_process_group("nccl", rank=0, world_size=ranks, store=dist.HashStore())
     gc.collect()
     try:

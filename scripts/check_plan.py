@@ -27,6 +27,7 @@ from tests.support.memory import live_tensor_bytes
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.models import resolve
+from titanlite.ops.devices import use_gpu
 from titanlite.parallel.layout import plan_layout
 from titanlite.parallel.world import Place, World, process_group
 from titanlite.tools.plan.cards import CARDS, Card
@@ -104,6 +105,7 @@ def case_flags(case: str, on_gpu: bool) -> list[str]:
         "activation_checkpoint.mode=none",
         "parallelism.expert_dispatch=static",
         "validation.enable=false",
+        "compile.enable=false",
         "kernels.experts=grouped_mm",
         "kernels.loss=torch",
         # Static buffers must not overflow, or the step would be replayed.
@@ -216,7 +218,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(CASES)}")
     parser.add_argument("--one-rank", action="store_true", help="only those cases, as on a GPU")
-    args, on_gpu = parser.parse_args(), torch.cuda.is_available()
+    args, on_gpu = parser.parse_args(), use_gpu()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(sorted(unknown))}. See --help.")
     cases = [c for c in args.cases or CASES if "-1-" in f"{c}-" or not (on_gpu or args.one_rank)]

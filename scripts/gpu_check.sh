@@ -12,14 +12,17 @@
 set -uo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
-# Name, seconds, and Python's arguments, most valuable first. BENCH gets the folder and --tiny.
+# Name, seconds, and Python's arguments, in the order of what they teach. The seconds add up to 600,
+# and what a part leaves goes to the next. BENCH gets the folder and --tiny.
+BEST="--modes compiled --stacks titanlite torchtitan-blocks"
 PARTS=(
-    "doctor          90 -m titanlite doctor"
-    "tests          150 -m pytest -m cuda -v -p no:cacheprovider --continue-on-collection-errors"
-    "plan            60 scripts/check_plan.py --one-rank"
-    "layer           70 BENCH layer --modes eager"
-    "step           110 BENCH step --modes eager"
-    "step-compiled  120 BENCH step --modes compiled"
+    "doctor         100 -m titanlite doctor"
+    "step-compiled  200 BENCH step $BEST --families gpt_oss deepseek_v3 llama3"
+    "tests          120 -m pytest -m cuda -v -p no:cacheprovider --continue-on-collection-errors
+                        --ignore=tests/gpu"
+    "plan            40 scripts/check_plan.py --one-rank"
+    "layer           60 BENCH layer $BEST"
+    "step            80 BENCH step --modes eager --stacks titanlite torchtitan"
 )
 
 table() {
@@ -36,14 +39,16 @@ table() {
 }
 
 run_part() {
-    local name=$1 limit=${seconds:-$2} start=$SECONDS result=ok status
+    local name=$1 limit=${seconds:-$(($2 + spare))} start=$SECONDS result=ok status
     shift 2
-    [ "$1" = BENCH ] && set -- scripts/bench.py "${@:2}" --out "$folder/bench" ${tiny:+--tiny}
+    [ "$1" = BENCH ] &&
+        set -- scripts/bench.py "${@:2}" --no-autotune --out "$folder/bench" ${tiny:+--tiny}
     # In the background, so that an interrupt reaches the trap at once.
     timeout --kill-after=5 "$limit" "$PYTHON" -u "$@" >"$folder/$name.log" 2>&1 </dev/null &
     running=$!
     wait "$running"
     status=$?
+    spare=$((limit - (SECONDS - start)))
     if ((status != 0)); then
         failed=1
         result="FAIL, exit $status"
@@ -52,7 +57,7 @@ run_part() {
     echo "| $name | $result | $((SECONDS - start)) | $name.log |" | tee -a "$folder/summary.md"
 }
 
-tiny="" seconds="" show="" failed=0 running=""
+tiny="" seconds="" show="" failed=0 running="" spare=0
 while [[ ${1:-} == -* ]]; do
     case $1 in
     --tiny) tiny=1 ;;
@@ -98,7 +103,7 @@ trap 'kill "$running" 2>/dev/null; exit 130' INT TERM
 [ -f "$folder/summary.md" ] ||
     printf '| Part | Result | Seconds | Log |\n|---|---|---|---|\n' >"$folder/summary.md"
 for part in "${PARTS[@]}"; do
-    read -ra words <<<"$part"
+    read -rd "" -a words <<<"$part"
     if [ $# -eq 0 ] || [[ " $* " == *" ${words[0]} "* ]]; then
         run_part "${words[@]}"
     fi

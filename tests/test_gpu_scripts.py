@@ -50,9 +50,9 @@ def test_each_part_of_gpu_check_outlives_a_failure_and_a_hang_before_it(tmp_path
     python.chmod(0o755)
     folder = tmp_path / "a folder"
     assert gpu_check("--seconds", "2", folder, python=python).returncode == 1
-    doctor, tests, *benchmarks = results(folder).items()
-    assert (doctor, tests) == (("doctor", "FAIL, exit 3"), ("tests", "out of time"))
-    assert {result for _, result in benchmarks} == {"ok"}
+    found = results(folder)
+    assert (found.pop("doctor"), found.pop("tests")) == ("FAIL, exit 3", "out of time")
+    assert list(found.values()) == ["ok"] * 4
     assert "-m cuda" in (folder / "tests.log").read_text()
     assert f"--out {folder}/bench" in (folder / "step.log").read_text()
 

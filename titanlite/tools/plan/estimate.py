@@ -11,6 +11,7 @@ import torch
 
 from titanlite.config import keys, rules
 from titanlite.config.schema import Config
+from titanlite.errors import gist
 from titanlite.models import resolve
 from titanlite.nn.cost import cost, layer_parameters
 from titanlite.nn.decoder import Decoder
@@ -72,7 +73,16 @@ class Plan:
 
 
 def estimate(config: Config, layout: Layout, card: Card) -> Plan:
-    config = _as_it_runs(config, card)
+    try:
+        return _estimate(_as_it_runs(config, card), layout, card)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        if config.compile.enable is not None:
+            raise
+        log.warning("The job is planned as eager, since compiling it fails with %s.", gist(error))
+        return estimate(keys.updated(config, {"compile.enable": False}), layout, card)
+
+
+def _estimate(config: Config, layout: Layout, card: Card) -> Plan:
     shape, batching = resolve(config.model)[1], plan_batching(config, layout)
     kernels = _kernels(config, card)
     usages = _trace_ranks(config, layout, card, kernels)

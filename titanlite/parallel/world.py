@@ -176,7 +176,7 @@ class World:
 
     def new_store(self) -> dist.Store:
         """This job's keys, over a connection of its own. NCCL's set-up blocks the default one."""
-        default = dist.distributed_c10d._get_default_store()  # Private in 2.11 to 2.14.
+        default: Any = dist.distributed_c10d._get_default_store()  # Private in 2.11 to 2.14.
         return dist.PrefixStore(f"titanlite/{self.patient.group_name}", default.clone())
 
     def whole_stage_reaches(self, point: str, seconds: float) -> bool:

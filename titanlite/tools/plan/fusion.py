@@ -97,7 +97,8 @@ def _run(module: GraphModule, inputs: list[Any]) -> Any:
 
 def _call(node: Node, values: dict[Node, Any]) -> Any:
     target: Any = node.target
-    args, kwargs = map_arg(node.args, values.__getitem__), map_arg(node.kwargs, values.__getitem__)
+    args: Any = map_arg(node.args, values.__getitem__)
+    kwargs: Any = map_arg(node.kwargs, values.__getitem__)
     # Recomputed attention could have dropout, so it comes wrapped with the generator's state.
     if target is run_and_save_rng_state:
         return torch.empty(0), operator.call(*args, **kwargs)

@@ -93,7 +93,7 @@ def _plan_elsewhere(config: Config, layout: Layout, place: Place, available: int
         "config": keys.updated(config, portable).model_dump(),
         "shape": resolve(config.model)[1].model_dump(),
         "layout": vars(layout),
-        "card": [place.device.type, available / GIB, 1, 1, 1],
+        "card": [place.device.type, available / GIB],
         "capability": capability_of(place.device) or (0, 0),
     }
     path = os.pathsep.join([str(Path(titanlite.__file__).parents[1]), *sys.path])
@@ -122,7 +122,8 @@ def _main() -> None:
     job = json.load(sys.stdin)
     titanlite.register_family("planned", {"model": job["shape"]})
     job["config"]["model"] |= {"name": "planned", "flavor": "model", "args": {}}
-    card = Card(*job["card"], capability=tuple(job["capability"]))
+    name, memory_gib = job["card"]
+    card = Card(name, memory_gib, 1, 1, 1, capability=tuple(job["capability"]))
     plan = estimate(Config.model_validate(job["config"]), Layout(**job["layout"]), card)
     print(
         json.dumps(

@@ -100,7 +100,7 @@ def bytes_moved(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: 
 class Traffic(TorchDispatchMode):
     """Watches every operator, those inside custom ops included. It cannot see into compiled code.
 
-    The dispatcher's names used here are private in 2.11 to 2.13.
+    The dispatcher's names used here are private in 2.11 to 2.14.
     """
 
     supports_higher_order_operators = True

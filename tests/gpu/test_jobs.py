@@ -11,6 +11,8 @@ from tests.support.layouts import options
 from tests.support.runs import job, train
 from tests.support.shipped import plan_of
 from titanlite import load_config
+from titanlite.tools import launch
+from titanlite.tools.plan.startup import StepFit
 
 pytestmark = pytest.mark.dry_gpu
 
@@ -67,6 +69,7 @@ def test_two_ranks_save_resume_export_and_follow_the_cpus_losses(family, card, t
 def test_a_job_is_compiled_by_default_waits_once_a_step_and_peaks_as_planned(tmp_path):
     sizes = ["--model.args.n_layers=1", "--model.args.dim=1024", "--model.args.moe_inter_dim=1024"]
     sizes += ["--training.seq_len=8192", "--training.dataset_path=None"]
+    sizes += ["--training.local_batch_size=4"]
     split = ["--parallelism.expert_parallel_degree=2", "--activation_checkpoint.mode=full"]
     words = job(tmp_path / "run", *sizes, *split, "--debug.no-deterministic")
     said = on_dry_gpu(f"--cards 2 --count {tmp_path / 'run'}", "./run_train.sh", *words)
@@ -142,3 +145,9 @@ def test_cuda_graphs_report_the_memory_of_their_own_pool(tmp_path):
     said = on_dry_gpu("", "python", "-m", "titanlite", *generate, "--max-new-tokens=2")
     pool, total = map(int, re.search(r"hold (\S+) MiB of the (\S+) MiB", said).groups())
     assert 0 < pool < total
+
+
+def test_a_job_that_is_planned_to_fit_only_eagerly_runs_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "check_step_fits", lambda *_: StepFit("", compiled=False))
+    said = train(tmp_path / "run", "--compile.backend=eager", family="llama3")
+    assert "runs eagerly" in said.err and "Compiled: nothing" in said.out

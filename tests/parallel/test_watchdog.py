@@ -1,5 +1,6 @@
 """Jobs in which one rank dies, hangs or dawdles. Each has fresh processes, since they may exit."""
 
+import gc
 import os
 import resource
 import signal
@@ -197,3 +198,15 @@ def test_a_limit_on_open_files_that_is_too_low_is_refused():
     limited = mock.patch("resource.getrlimit", return_value=(1024, 1024))
     with limited, pytest.raises(UserError, match=r"512 ranks .* `ulimit -Hn` is 1024"):
         make_room_for(512)
+
+
+def lose_the_lifeline():
+    (lifeline,) = (each for each in gc.get_objects() if type(each) is watchdog.Lifeline)
+    lifeline.broken_at = time.monotonic()
+    time.sleep(4)
+
+
+def test_a_closed_lifeline_does_not_end_a_job_whose_ranks_live(tmp_path):
+    patient = "--comm.train_timeout_seconds=600"
+    ((status, log),) = run_with_fault(tmp_path / "run", 2, "step 2", lose_the_lifeline, patient)
+    assert status == 0, log

@@ -51,6 +51,5 @@ def assert_tuned(run, said):
     # Every line is titanlite's own, or goes on with one, as the plan's do.
     ours = r"\[titanlite\] |  [a-z]|It fits|A replayed step"
     assert [line for line in said.splitlines() if not re.match(ours, line)] == []
-    assert [
-        line for line in said.splitlines() if "WARNING" in line and "schedule" not in line
-    ] == []
+    warnings = [line for line in said.splitlines() if "WARNING" in line]
+    assert [line for line in warnings if not re.search("schedule is cut|do nothing", line)] == []

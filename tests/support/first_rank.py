@@ -60,8 +60,13 @@ def overloaded(trainee, tokens, load):
     shape, peers = trainee.model.shape, trainee.world.layout.expert
     rows, pairs = expert.visit_chance(shape, peers) * tokens, tokens * shape.top_k / peers
     sizes = torch.tensor([[rows, pairs], [min(tokens, load * rows), load * pairs]]).int()
+    exchange = expert.exchange_sizes
+
+    def exchange_these(*args):
+        return sizes[:, None].expand_as(exchange(*args))
+
     with (
-        mock.patch.object(expert, "exchange_sizes", lambda *_: sizes[:, None].expand(2, peers, 2)),
+        mock.patch.object(expert, "exchange_sizes", exchange_these),
         mock.patch.object(trainee.dispatch, "always_exact", True),
     ):
         yield

@@ -279,3 +279,12 @@ def test_a_job_that_fits_only_under_even_routing_is_told_so():
     room = f"--memory-gib={1.001 * (even['peak_tensor_bytes'] + even['allowance_bytes']) / GIB}"
     said = command("plan", *job, "--gpus=4", room).out
     assert "It fits" in said and "one rank's experts, does not fit" in said
+
+
+def test_a_job_that_fits_only_eagerly_is_not_compiled_by_default():
+    job = *DENSE, "--training.seq_len=65536", "--parallelism.tensor_parallel_degree=4"
+    job += ("--model.args.n_layers=8",)
+    eager = plan(4, *job)
+    room = f"--memory-gib={1.001 * (eager['peak_tensor_bytes'] + eager['allowance_bytes']) / GIB}"
+    found = plan(4, *job, "--compile.enable=None", room, "--kernels.loss=triton")
+    assert found["fits"] and not found["compiled"]

@@ -1,5 +1,6 @@
 """What happens when compile.enable is unset. A resumed run stands in for a GPU's default."""
 
+import json
 import tomllib
 from unittest import mock
 
@@ -13,6 +14,7 @@ from tests.support.runs import command, job, train
 from titanlite import load_config
 from titanlite.errors import RunFailure
 from titanlite.nn.feed_forward import FeedForward
+from titanlite.ops import compiler
 from titanlite.parallel.compile import BlockCompiler
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.watchdog import Watchdog
@@ -81,16 +83,40 @@ def test_a_block_that_cannot_be_compiled_ends_only_a_job_that_asked(tmp_path, mo
         command("train", *job(tmp_path / "run", *SMALL, "--compile.enable", family="llama3"))
     said = train(tmp_path / "run", *SMALL, family="llama3")
     assert said.err.count("The blocks run eagerly") == 1
+    assert json.loads((tmp_path / "run/run.json").read_text())["blocks_failed_to_compile"]
+    assert load_config(tmp_path / "run/config.toml").compile.enable is None
     losses = [[line["loss"] for line in metrics(tmp_path / name)] for name in ("run", "eager")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+def test_a_launch_that_cannot_compile_leaves_the_run_compiled(tmp_path):
+    run = tmp_path / "run"
+    train(run, *SMALL, "--compile.enable", "--training.steps=1", family="llama3")
+    with mock.patch.object(compiling, "trial_failure", return_value="the cache is full."):
+        assert "runs eagerly" in train(run, *SMALL, "--training.steps=2", family="llama3").err
+    assert "Compiled: model and loss" in train(run, *SMALL, family="llama3").out
+
+
+def test_errors_of_any_class_are_told_apart_by_whether_anything_ran(monkeypatch):
+    def error_of(function, x):
+        with pytest.raises(Exception) as raised:
+            compiler.compiled(function, "eager")(x)
+        return raised.value
+
+    varying = torch.ones(3)
+    torch._dynamo.mark_dynamic(varying, 0)
+    assert compiler.is_compile_error(error_of(lambda x: sum(x[i] for i in range(len(x))), varying))
+    assert not compiler.is_compile_error(error_of(lambda i: torch.ones(2)[i], torch.tensor([5])))
+    monkeypatch.setattr(compiler, "MOST_VARIANTS", 0)
+    assert compiler.is_compile_error(error_of(lambda x: x + 1, torch.ones(3)))
+
+
 def give_up_on(ranks):
     config = load_config(None, ["--comm.init_timeout_seconds=2"])
-    compiler = BlockCompiler(config, World(Layout(shard=2), torch.device("cpu")), optional=True)
+    blocks = BlockCompiler(config, World(Layout(shard=2), torch.device("cpu")), optional=True)
     if dist.get_rank() in ranks:
-        compiler._give_up(RuntimeError("the disk is full"))
-    return compiler.has_given_up
+        blocks._give_up(RuntimeError("the disk is full"))
+    return blocks.has_given_up
 
 
 def test_ranks_turn_eager_together_or_not_at_all():

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import shutil
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,14 @@ def compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
 
 
 fused = functools.cache(compiled)
+
+
+def is_compile_error(error: Exception) -> bool:
+    """Whether torch.compile failed before it ran anything. Not all such errors share a class."""
+    frames = traceback.extract_tb(error.__traceback__)
+    while_compiling = any(frame.filename.endswith("_dynamo/convert_frame.py") for frame in frames)
+    known = torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+    return while_compiling or isinstance(error, known)
 
 
 def graphs_compiled() -> int:

@@ -24,7 +24,7 @@ from titanlite.ops.quantize import (
     to_fp8,
 )
 
-# Private in 2.11 to 2.13, and what torchao calls. Its result is always bf16.
+# Private in 2.11 to 2.14, and what torchao calls. Its result is always bf16.
 scaled_grouped_mm: Callable[..., Tensor] = torch._scaled_grouped_mm
 
 

@@ -1,7 +1,7 @@
 """Attention kernels that return the log-sum-exp, and take it back for their backward.
 
 Tensors are [batch, seq, heads, width], and the log-sum-exp is [batch, heads, seq]. PyTorch has no
-public call for this, so the aten names (2.11 to 2.13) are used here and nowhere else.
+public call for this, so the aten names (2.11 to 2.14) are used here and nowhere else.
 """
 
 from collections.abc import Iterator

@@ -45,7 +45,7 @@ def product(
         scales = [left.scale.reciprocal(), right.scale.reciprocal()]
     else:
         scales = [left.scale.reciprocal().view(-1, 1), right.scale.reciprocal().view(1, -1)]
-    # Private in 2.11 to 2.13, and what torchao calls.
+    # Private in 2.11 to 2.14, and what torchao calls.
     return torch._scaled_mm(left.data, right.data.T, scales[0], scales[1], out_dtype=a.dtype)[
         :, :columns
     ]

@@ -90,7 +90,7 @@ def _several(made: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 def _keeper() -> Callable[[Tensor], Fetch]:
     """Saves a tensor as autograd would here: only the innermost hooks run, so call the outer ones."""
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)  # Private in 2.11 to 2.13.
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)  # Private in 2.11 to 2.14.
     if outer is not None:
         return lambda tensor: functools.partial(outer[1], outer[0](tensor))
     return lambda tensor: functools.partial(_unchanged, tensor.detach(), tensor._version)

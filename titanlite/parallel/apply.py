@@ -46,6 +46,7 @@ class Runner:
     stages: list[Decoder]
     world: World
     pipeline: Pipeline | None
+    compiler: BlockCompiler
 
     def train(self, microbatches: Sequence[Inputs]) -> Tensor:
         """Leave the reduced gradients on the parameters."""
@@ -93,7 +94,7 @@ def apply(
     compiler = BlockCompiler(config, world, compile_is_optional)
     if layout.pipeline == 1:
         _apply_to_stage(model, config, world, dtype, offload, compiler, rehearsal)
-        return Runner([model], world, None)
+        return Runner([model], world, None, compiler)
 
     batching = plan_batching(config, layout)
     cuts = balance(
@@ -103,7 +104,8 @@ def apply(
     stages = split_stages(model, cuts, layout, world.pipeline_rank)
     for stage in stages.values():
         _apply_to_stage(stage, config, world, dtype, offload, compiler, rehearsal)
-    return Runner(list(stages.values()), world, Pipeline(stages, world, batching, seq_len, dtype))
+    pipeline = Pipeline(stages, world, batching, seq_len, dtype)
+    return Runner(list(stages.values()), world, pipeline, compiler)
 
 
 def _apply_to_stage(

@@ -1,7 +1,7 @@
 """Collectives along a dimension, each with its gradient.
 
 PyTorch's functional collectives, which compile and can be kept by activation checkpointing, have
-no public name (2.11 to 2.13). They are named here and nowhere else.
+no public name (2.11 to 2.14). They are named here and nowhere else.
 
 Each forward ends in a view, which is a new tensor. Compiled, PyTorch 2.11 drops the gradient of a
 Function's result that is also one of its intermediates, as after a `contiguous` with nothing to do.

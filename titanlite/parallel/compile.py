@@ -12,7 +12,7 @@ from titanlite.config.schema import Config
 from titanlite.errors import RunFailure, gist
 from titanlite.nn.context import Context, Rotation
 from titanlite.nn.decoder import Block, Decoder
-from titanlite.ops.compiler import compiled
+from titanlite.ops.compiler import compiled, is_compile_error
 from titanlite.output import say_once
 from titanlite.parallel.world import World
 
@@ -41,19 +41,19 @@ class BlockCompiler:
         # Exact dispatch's shapes follow the routing. Validation uses it, and so compiles nothing.
         if not context.exact_dispatch and not self.has_given_up:
             if context.documents is not None:
-                # The one size that varies between steps. Both names are private in 2.11 to 2.14.
+                # The one size that varies between steps. The call is private in 2.11 to 2.14.
                 torch._dynamo.mark_dynamic(context.documents, 0)
             try:
                 return graph(block, x, rotation, context)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except Exception as error:
+                if not (self.optional and is_compile_error(error)):
+                    raise
                 self._give_up(error)
         kernels = dataclasses.replace(context.kernels, experts_compiler="")
         return eager(block, x, rotation, dataclasses.replace(context, kernels=kernels))
 
     def _give_up(self, error: Exception) -> None:
         """Compiled and eager blocks may order their collectives differently, so ranks never mix."""
-        if not self.optional:
-            raise error
         if not self.world.whole_stage_reaches("eager", self.patience_s):
             raise RunFailure(
                 f"torch.compile failed on rank {self.world.rank} and not on others: {gist(error)}. "

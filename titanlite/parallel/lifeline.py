@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from datetime import timedelta
 
 import torch
@@ -20,7 +21,7 @@ class Lifeline:
         ranks = world.layout.ranks
         self.neighbour = (world.rank + 1) % ranks
         self.group = world.new_patient_group()
-        self.broken = threading.Event()
+        self.broken_at: float | None = None
         # Gloo connects two ranks only once both have used the connection.
         greeting = self.group.send([torch.zeros(1)], (world.rank - 1) % ranks, GREETING)
         self._receive(GREETING).wait()
@@ -34,7 +35,7 @@ class Lifeline:
     def _hold(self) -> None:
         with contextlib.suppress(RuntimeError):
             self._receive(NEVER_SENT).wait(FOREVER)
-        self.broken.set()
+        self.broken_at = time.monotonic()
 
     def close(self) -> None:
         """To the rank before this one, that looks like this rank's death."""

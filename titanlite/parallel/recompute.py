@@ -46,7 +46,9 @@ def apply_recompute(model: Decoder, config: ActivationCheckpoint) -> None:
     for layer in recomputed_layers(model, config):
         block = model.blocks[layer]
         unit = block.bulk if option == "experts" else block
-        keep = ROUTING + COSTLY if option == "op" else ROUTING * (unit is block and block.sparse)
+        keep: tuple[Any, ...] = ROUTING if unit is block and block.sparse else ()
+        if option == "op":
+            keep = ROUTING + COSTLY
         unit.run = _recomputed(unit.run, keep)
         for module in unit.modules():
             if isinstance(module, Block | Attention | FeedForward):

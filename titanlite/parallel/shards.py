@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 
-# Private in 2.11 to 2.13. It is what torch.distributed.checkpoint places shards with.
+# Private in 2.11 to 2.14. It is what torch.distributed.checkpoint places shards with.
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from titanlite.nn.decoder import Block

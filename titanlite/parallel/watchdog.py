@@ -89,9 +89,8 @@ class Watchdog:
             if alone and self.store.add("alarm", 1) == 1:
                 who = f"rank {self.world.rank} on {self.hosts[self.world.rank]}"
                 self.store.set("verdict", f"{who} failed with {gist(error)}.")
-            if (
-                self.world.rank == 0
-            ):  # The store may live in this process, and others still read it.
+            # The store may live in rank 0's process, and others still read it.
+            if self.world.rank == 0:
                 time.sleep(4 * POLL_SECONDS if alone else 0.2)
 
     def end_if_peer_lost(self, error: RuntimeError) -> None:
@@ -120,7 +119,7 @@ class Watchdog:
             self.moved, self.patient = time.monotonic(), False
 
     def _progress(self) -> int:
-        # Private in 2.11 to 2.13.
+        # Private in 2.11 to 2.14.
         return sum(group._get_sequence_number_for_group() for group in self.world.groups)
 
     def _listen(self) -> None:
@@ -150,8 +149,12 @@ class Watchdog:
                 self._end(cause, traceback.format_stack(sys._current_frames()[self.trainer]))
 
     def _cause_to_end(self) -> str | None:
-        if self.lifeline.broken.is_set() and not self.leaving:
-            return f"the connection to rank {self.lifeline.neighbour} closed"
+        if (broken_at := self.lifeline.broken_at) is not None and not self.leaving:
+            if self.heard > broken_at + 2 * POLL_SECONDS:
+                # The neighbour lives. A firewall may close a connection that has long been idle.
+                self.lifeline.broken_at = None
+            elif time.monotonic() > broken_at + ANSWER_SECONDS:
+                return f"the connection to rank {self.lifeline.neighbour} closed"
         if time.monotonic() - self.moved > self.seconds:
             return (
                 f"no progress for {self.seconds} s (comm.train_timeout_seconds, or "

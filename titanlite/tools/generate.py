@@ -61,7 +61,7 @@ class Generator:
 
     def _compile(self, backend: str, cuda_graphs: bool) -> None:
         for layer in self.cache if cuda_graphs else ():
-            for tensor in layer:  # Otherwise a graph may not write to it. Private in 2.11 to 2.13.
+            for tensor in layer:  # Otherwise a graph may not write to it. Private in 2.11 to 2.14.
                 torch._dynamo.mark_static_address(tensor)
         options: Any = {"mode": "reduce-overhead"} if cuda_graphs else {}
         self.step = torch.compile(

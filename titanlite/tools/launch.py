@@ -1,5 +1,6 @@
 """One rank's whole job: check that it can work, join the other ranks, and train."""
 
+import logging
 import shlex
 import shutil
 import sys
@@ -24,6 +25,8 @@ from titanlite.train.device import determinism
 from titanlite.train.loop import train
 from titanlite.train.records import run_folder, versions
 from titanlite.train.stopping import die_with_launcher
+
+log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 200
 
@@ -82,9 +85,19 @@ def _train_within_memory(config: Config, world: World, place: Place) -> bool:
     """Refuses a job that is planned not to fit, and says what to change if memory runs out."""
     planned = None
 
-    def check_fit(resolved: Config) -> None:
+    def check_fit(resolved: Config) -> Config:
         nonlocal planned
-        planned = world.on_first(lambda: check_step_fits(resolved, world.layout, place))
+        by_default = config.compile.enable is None and resolved.compile.enable
+        may_be_eager = by_default and world.device.type == "cuda"
+        asked = keys.updated(resolved, {"compile.enable": None}) if may_be_eager else resolved
+        planned = world.on_first(lambda: check_step_fits(asked, world.layout, place))
+        if may_be_eager and planned and not planned.compiled:
+            log.warning(
+                "This job runs eagerly, which is slower. Compiled, it is planned to fail or not "
+                "to fit. `titanlite plan` with --compile.enable shows which."
+            )
+            return keys.updated(resolved, {"compile.enable": False})
+        return resolved
 
     try:
         return train(config, world, check_fit)
@@ -93,7 +106,7 @@ def _train_within_memory(config: Config, world: World, place: Place) -> bool:
         if not out_of_memory and "allocate memory" not in str(error):
             raise
         lines = [allocator.ways_to_use_less(config, world.device)]
-        lines += [f"The plan was as follows. {planned}", REMEDY] if planned else []
+        lines += [f"The plan was as follows. {planned.account}", REMEDY] if planned else []
         first = ". ".join(str(error).split(". ")[:2])[:200]
         raise RunFailure("\n".join([f"out of memory ({first}). To use less:", *lines])) from None
 

@@ -43,6 +43,9 @@ def ways_to_use_less(config: Config, device: torch.device) -> str:
         'recompute more, up to activation_checkpoint.mode = "full"': not recomputes_all,
         'set parallelism.fsdp_reshard_after_forward = "default"': keeps_gathered,
         "lower parallelism.data_parallel_replicate_degree": replicated,
+        "try --compile.no-enable, since compiled blocks keep more under tensor parallelism": (
+            parallelism.tensor_parallel_degree > 1 and config.compile.enable is not False
+        ),
         f"lower training.workspace_mib, or training.seq_len from {training.seq_len}": True,
         "use more GPUs, or training.enable_cpu_offload": True,
     }

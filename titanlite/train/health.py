@@ -5,10 +5,10 @@ import itertools
 import logging
 
 import numpy as np
-import torch
 
 from titanlite.config.schema import Config
 from titanlite.ops.compiler import graphs_compiled
+from titanlite.parallel.world import World
 from titanlite.train import allocator
 from titanlite.train.device import GIB, memory_in_use
 from titanlite.train.report import Report
@@ -21,11 +21,11 @@ LEAST_RISE = 64 * 2**20
 
 
 class Health:
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device = config, device
+    def __init__(self, config: Config, world: World) -> None:
+        self.config, self.device, self.rank = config, world.device, world.rank
         self.blocks_have_run = False
         """Outside exact dispatch, which compiles nothing."""
-        self.waits_by_rank = np.array([allocator.waits_so_far(device)])
+        self.waits_by_rank = np.zeros(world.layout.ranks)
         self.allocator_waits = self.steps_that_waited = 0
         self.steps = self.graphs = 0
         self.warmup_s = self.steady_s = 0.0
@@ -39,7 +39,7 @@ class Health:
 
     def observe(self, step: int, seconds: float, report: Report) -> None:
         self.steps += 1
-        self._check_allocator(step, report.notes["allocator_waits"])
+        self._check_allocator(step, report.notes["allocator_waits"].copy())
         may_compile = not self.blocks_have_run
         self.blocks_have_run |= not report.ran_only_exact
         graphs, self.graphs = self.graphs, graphs_compiled()
@@ -60,6 +60,8 @@ class Health:
             self._check_floors()
 
     def _check_allocator(self, step: int, waits_by_rank: np.ndarray) -> None:
+        # The report was made before the update. For this rank there is a later count.
+        waits_by_rank[self.rank] = allocator.waits_so_far(self.device)
         new, self.waits_by_rank = waits_by_rank - self.waits_by_rank, waits_by_rank
         self.allocator_waits = int(new.max())
         # The first step's count includes start-up, and the compiler's trials of its kernels.

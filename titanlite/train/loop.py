@@ -34,17 +34,18 @@ COMPILE_SECONDS = 600
 
 class Run(NamedTuple):
     config: Config
-    """With what was left open settled."""
+    """The config, with every automatic default resolved."""
     trainee: Trainee
     feed: Feed
     saver: Saver
     metrics: Metrics
 
 
-def train(config: Config, world: World, check_fit: Callable[[Config], None]) -> bool:
+def train(config: Config, world: World, check_fit: Callable[[Config], Config]) -> bool:
     """Run the job. Returns whether it has reached its last step.
 
     `check_fit` is given the config once its defaults are resolved, before any data is read.
+    It returns the config to run.
     """
     folder, minutes = records.run_folder(config), config.job.time_limit_minutes
     deadline = time.monotonic() + 60 * minutes if minutes else None
@@ -68,13 +69,13 @@ def train(config: Config, world: World, check_fit: Callable[[Config], None]) -> 
 
 
 def _start(
-    config: Config, world: World, check_fit: Callable[[Config], None], stack: contextlib.ExitStack
+    config: Config, world: World, check_fit: Callable[[Config], Config], stack: contextlib.ExitStack
 ) -> Run | None:
     """Make everything ready for the next step. Returns nothing if no step is left."""
     folder, origin = records.run_folder(config), Origin(config, world)
     compile_is_optional = config.compile.enable is None
     config = settle(origin.with_global_batch(config), world, origin.was_compiled)
-    check_fit(config)
+    config = check_fit(config)
     feed = origin.open_feed(config)
     check_agreement({f"data ({key})": value for key, value in data_identity(config, feed).items()})
     done = origin.position.step
@@ -88,7 +89,9 @@ def _start(
     trainee = build_trainee(
         config, world, initialise=origin.weights is None, compile_is_optional=compile_is_optional
     )
-    saver = stack.enter_context(Saver(config, trainee, feed, origin.lora))
+    # A launch that could not compile does not change what later launches try.
+    compiled = bool(config.compile.enable or (compile_is_optional and origin.was_compiled))
+    saver = stack.enter_context(Saver(config, trainee, feed, origin.lora, compiled))
     world.on_each(lambda: origin.load(config, trainee))
     if saver.enabled:
         world.on_first(origin.clear_later_checkpoints)
@@ -138,6 +141,10 @@ def _run_steps(run: Run, watchdog: Watchdog, wants_stop: Callable[[], int]) -> i
             compiles_later = config.compile.enable and report.ran_only_exact
             if not is_warm and (trainee.dispatch.always_exact or not compiles_later):
                 is_warm = True
+                if config.compile.enable and any(
+                    world.gather(trainee.runner.compiler.has_given_up)
+                ):
+                    world.on_first(lambda: records.note_eager_blocks(config))
                 watchdog.set_timeout(config.comm.train_timeout_seconds)
             if step % training.gc_freq == 0:
                 gc.collect(1)

@@ -50,7 +50,7 @@ class Metrics(contextlib.ExitStack):
         self.first_step, self.last_step = first_step, config.training.steps
         self.recent: list[dict[str, Any]] = []
         self.board = self.wandb = None
-        self.health = Health(config, world.device)
+        self.health = Health(config, world)
         self.callback(self.health.summarise, rates.tokens_per_step / world.layout.ranks)
         if self.config.enable_tensorboard and (world.rank == 0 or self.config.save_for_all_ranks):
             from torch.utils.tensorboard import SummaryWriter

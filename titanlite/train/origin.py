@@ -102,7 +102,11 @@ class Origin:
     @property
     def was_compiled(self) -> bool | None:
         """None if no run is resumed."""
-        return bool(self._settings_before().get("compile.enable")) if self.resumed else None
+        if self.resumed is None:
+            return None
+        # Checkpoints from before the state had this key say it in their config.
+        configured = self._settings_before().get("compile.enable", False)
+        return self.resumed.state.get("compiled", configured)
 
     def _settings_before(self) -> dict[str, Any]:
         assert self.resumed is not None

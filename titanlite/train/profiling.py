@@ -26,7 +26,7 @@ def profiling(
         return str(path / f"rank{world.rank}_{name}")
 
     def snapshot(iteration: object) -> None:
-        # The two underscored calls here are the ones that PyTorch documents (2.11 to 2.13).
+        # The two underscored calls here are the ones that PyTorch documents (2.11 to 2.14).
         torch.cuda.memory._dump_snapshot(
             target(config.save_memory_snapshot_folder, iteration, "memory_snapshot.pickle")
         )

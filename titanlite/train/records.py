@@ -18,6 +18,7 @@ from typing import Any
 import filelock
 
 from titanlite import __version__
+from titanlite.config import keys
 from titanlite.config.load import load_config
 from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
@@ -146,6 +147,16 @@ def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
             file = folder / config.job.save_config_file
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(config.model_dump_json(indent=2), encoding="utf-8")
+
+
+def note_eager_blocks(config: Config) -> None:
+    """A block failed to compile. The config then reruns as it is only with compiling left optional."""
+    folder = run_folder(config)
+    with _writing(folder):
+        facts = json.loads((folder / "run.json").read_text("utf-8"))
+    facts["kernels"]["experts_compiler"] = ""
+    unset = keys.updated(config, {"compile.enable": None})
+    write_start(folder, unset, facts | {"blocks_failed_to_compile": True})
 
 
 def append(file: Path, record: dict[str, Any]) -> None:

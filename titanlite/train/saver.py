@@ -56,10 +56,18 @@ def moments(trainee: Trainee) -> dict[str, Tensor]:
 
 class Saver:
     def __init__(
-        self, config: Config, trainee: Trainee, feed: Feed, lora: dict[str, Any] | None = None
+        self,
+        config: Config,
+        trainee: Trainee,
+        feed: Feed,
+        lora: dict[str, Any] | None = None,
+        compiled: bool = False,
     ) -> None:
-        """`lora` describes the adapters and their base, which is not saved again."""
-        self.lora = lora
+        """`lora` describes the adapters and their base, which is not saved again.
+
+        `compiled` is what a resume takes for an unset `compile.enable`.
+        """
+        self.lora, self.compiled = lora, compiled
         self.config, self.settings, self.trainee, self.feed = (
             config,
             config.checkpoint,
@@ -163,6 +171,7 @@ class Saver:
             "global_batch_size": self.feed.batching.rows,
             "data": data_identity(self.config, self.feed),
             "lora": self.lora,
+            "compiled": self.compiled,
             **self.trainee.counters(),
         }
         tokenizer = {

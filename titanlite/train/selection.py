@@ -60,6 +60,15 @@ def select_kernels(config: Config, shape: Shape, world: World, dtype: torch.dtyp
     return kernels
 
 
+def compiled_parts(config: Config, kernels: Kernels) -> list[str]:
+    """Those of `compile.components` that are in effect. Only PyTorch's loss can be compiled."""
+    in_effect = {
+        "model": config.compile.enable and "model" in config.compile.components,
+        "loss": kernels.loss == "torch" and kernels.loss_compiler,
+    }
+    return [part for part, is_compiled in in_effect.items() if is_compiled]
+
+
 def _ops(shape: Shape) -> list[str]:
     return [op for op in OPS if op != "experts" or shape.moe_layers]
 
@@ -107,9 +116,12 @@ def _first_that_passes(
         failure = f"The {name} kernel for {op} fails on rank {rank}: {problems[rank]}."
         for following, _ in attempts[index + 1 : index + 2]:
             log.warning("%s All ranks fall back to %s, which may be slower.", failure, following)
+    remedy = f'kernels.{op} = "{REFERENCES[op]}" goes on with plain PyTorch, many times slower.'
+    if op == "experts" and all(name != "triton" for name, _ in attempts):
+        remedy = "There are others if lora.targets and model.converters leave the experts out."
     raise UserError(
         f"{failure}\nThis job has no other fast one. Please report `titanlite doctor`'s table. "
-        f'kernels.{op} = "{REFERENCES[op]}" goes on with plain PyTorch, many times slower.'
+        f"{remedy}"
     )
 
 

@@ -19,6 +19,7 @@ from titanlite.train.device import device_name, matmul_rate, peak_flops
 from titanlite.train.feed import Feed
 from titanlite.train.metrics import Rates
 from titanlite.train.optimizer import phases
+from titanlite.train.selection import compiled_parts
 from titanlite.train.trainee import Trainee, balancing, compute_dtype
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def announce(config: Config, trainee: Trainee, feed: Feed) -> Rates:
     log.info(f"Layout: {world.layout} on {device_name(device)}")
     ops = [op for op in OPS if op != "experts" or trainee.model.shape.moe_layers]
     chosen = ", ".join(f"{getattr(trainee.kernels, op)} for {op}" for op in ops)
-    parts = " and ".join(config.compile.components) if config.compile.enable else ""
+    parts = " and ".join(compiled_parts(config, trainee.kernels))
     log.info("Kernels: %s. Compiled: %s", chosen, parts or "nothing")
     log.info(
         f"Step: {batching.rows} rows of {training.seq_len} tokens; on each rank "

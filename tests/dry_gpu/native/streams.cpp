@@ -17,6 +17,9 @@ static std::unordered_set<void *> &pending_events() {
   return *events;
 }
 
+// A query counts as a wait only on a thread that launches work. NCCL's watchdog polls at its own pace.
+static thread_local bool launches_work = false;
+
 static bool lags() {
   static bool on = getenv("DRY_GPU_TRACES");
   return on;
@@ -52,6 +55,7 @@ API(cudaStreamGetPriority, void *, int *priority) {
 }
 
 API(cudaEventRecord, void *event, void *stream) {
+  launches_work = true;
   note("record %zu %zu", (size_t)event, (size_t)stream);
   std::lock_guard<std::mutex> hold(lock);
   if (lags()) pending_events().insert(event);
@@ -68,7 +72,7 @@ API(cudaStreamWaitEvent, void *stream, void *event) {
 API(cudaEventQuery, void *event) {
   std::lock_guard<std::mutex> hold(lock);
   if (pending_events().count(event)) return cudaErrorNotReady;
-  if (lags()) note("done %zu", (size_t)event);
+  if (lags() && launches_work) note("done %zu", (size_t)event);
   return 0;
 }
 

@@ -91,7 +91,7 @@ def traffic(func: Any, args: Sequence[Any]) -> dict[Transfer, int]:
         handles = [arg for arg in args if isinstance(arg, torch.ScriptObject)]
         group = dist.ProcessGroup.unbox(handles[0])
     elif isinstance(args[-1], str):
-        resolve: Any = dist.distributed_c10d._resolve_process_group  # Private in 2.11 to 2.13.
+        resolve: Any = dist.distributed_c10d._resolve_process_group  # Private in 2.11 to 2.14.
         group = resolve(args[-1])
     else:
         return {}

@@ -17,6 +17,7 @@ from titanlite.nn.cost import cost, layer_parameters
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.lora import add_adapters
 from titanlite.ops.choices import OPS
+from titanlite.ops.compiler import is_compile_error
 from titanlite.ops.kernels import Kernels
 from titanlite.parallel.layout import Batching, Layout, plan_batching
 from titanlite.parallel.pipeline import balance
@@ -25,7 +26,7 @@ from titanlite.tools.plan.counts import FLOPS, FLOPS_8, Transfer
 from titanlite.tools.plan.meter import Usage
 from titanlite.tools.plan.trace import trace
 from titanlite.train.device import GIB
-from titanlite.train.selection import preferred_kernels
+from titanlite.train.selection import compiled_parts, preferred_kernels
 from titanlite.train.trainee import compute_dtype
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 CPU = "cpu"
 FRAGMENTATION = 0.08
 CUDA_GIB, NCCL_GIB = 1, 2
+LEANER = 0.98  # A smaller difference between two plans is within their error.
 REPLAY_LOAD = 2.5
 """The fullest rank's share of the tokens' experts over the mean, which young routers reach."""
 
@@ -73,13 +75,24 @@ class Plan:
 
 
 def estimate(config: Config, layout: Layout, card: Card) -> Plan:
+    """With `compile.enable` unset, of the compiled job, unless it does not fit and eager is leaner."""
+    resolved = _as_it_runs(config, card)
+    if config.compile.enable is not None or not resolved.compile.enable:
+        return _estimate(resolved, layout, card)
+    eager = functools.partial(
+        _estimate, keys.updated(resolved, {"compile.enable": False}), layout, card
+    )
     try:
-        return _estimate(_as_it_runs(config, card), layout, card)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        if config.compile.enable is not None:
+        plan = _estimate(resolved, layout, card)
+    except Exception as error:
+        if not is_compile_error(error):
             raise
         log.warning("The job is planned as eager, since compiling it fails with %s.", gist(error))
-        return estimate(keys.updated(config, {"compile.enable": False}), layout, card)
+        return eager()
+    if plan.fits:
+        return plan
+    other = eager()
+    return other if other.peak_tensor_bytes < LEANER * plan.peak_tensor_bytes else plan
 
 
 def _estimate(config: Config, layout: Layout, card: Card) -> Plan:
@@ -112,7 +125,7 @@ def _estimate(config: Config, layout: Layout, card: Card) -> Plan:
         batching=batching,
         parameters=size.parameters,
         active_parameters=size.active_parameters,
-        compiled=list(config.compile.components) if config.compile.enable else [],
+        compiled=compiled_parts(config, kernels),
         kernels={op: getattr(kernels, op) for op in OPS if op != "experts" or shape.moe_layers},
         worst_rank=worst,
         memory=usages[worst].parts,

@@ -1,6 +1,6 @@
 """A dispatch mode that runs code on fake tensors, and counts its memory, FLOPs and traffic.
 
-It leans on private parts of PyTorch (2.11 to 2.13): fake tensors, and the bodies of custom ops.
+It leans on private parts of PyTorch (2.11 to 2.14): fake tensors, and the bodies of custom ops.
 """
 
 import collections

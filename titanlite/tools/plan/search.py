@@ -19,9 +19,9 @@ from titanlite.tools.plan.cards import Card
 from titanlite.tools.plan.estimate import Plan, estimate
 from titanlite.train.device import GIB
 
-TRACES = 14
+TRACES = 17
 """The budget of one search, in plans. A pipeline's costs three, for its several ranks."""
-MODES = [("full", None), ("selective", "op"), ("none", None)]
+MODES = [("full", None), ("selective", "op"), ("selective", "2"), ("none", None)]
 MOST_GPUS = 2**16
 
 

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,8 +52,14 @@ def check_state_fits(config: Config, layout: Layout, place: Place) -> None:
         )
 
 
-def check_step_fits(config: Config, layout: Layout, place: Place) -> str | None:
-    """Returns the plan's account of memory, unless the job is so small that it needs none."""
+class StepFit(NamedTuple):
+    account: str
+    """The plan's lines on memory."""
+    compiled: bool
+
+
+def check_step_fits(config: Config, layout: Layout, place: Place) -> StepFit | None:
+    """Returns nothing if the job is so small that it needs no plan."""
     shape, available = resolve(config.model)[1], _available(place, place.device.type == "cpu")
     size, batching = cost(shape, config.training.seq_len), plan_batching(config, layout)
     # Several times what any step holds, so that a small job is spared the wait.
@@ -72,13 +78,13 @@ def check_step_fits(config: Config, layout: Layout, place: Place) -> str | None:
         return None
     # The trace has static buffers, and only a model of the compiler's fusions. These can need less.
     exact = config.parallelism.expert_dispatch == "exact" and layout.expert > 1
-    margin = COMPILED_MARGIN if config.compile.enable else 1
+    margin = COMPILED_MARGIN if planned["compiled"] else 1
     if planned["peak"] > margin * available and not exact:
         raise UserError(
             f"this job does not fit {device_name(place.device)}.\n{planned['text']}\n{REMEDY}"
         )
     log.log(logging.INFO if planned["fits"] else logging.WARNING, "%s", planned["text"])
-    return planned["text"]
+    return StepFit(planned["text"], planned["compiled"])
 
 
 def _plan_elsewhere(config: Config, layout: Layout, place: Place, available: int) -> Any:
@@ -125,15 +131,12 @@ def _main() -> None:
     name, memory_gib = job["card"]
     card = Card(name, memory_gib, 1, 1, 1, capability=tuple(job["capability"]))
     plan = estimate(Config.model_validate(job["config"]), Layout(**job["layout"]), card)
-    print(
-        json.dumps(
-            {
-                "peak": plan.peak_tensor_bytes,
-                "fits": plan.always_fits,
-                "text": describe_memory(plan),
-            }
-        )
-    )
+    found = {
+        "peak": plan.peak_tensor_bytes,
+        "fits": plan.always_fits,
+        "text": describe_memory(plan),
+    }
+    print(json.dumps(found | {"compiled": bool(plan.compiled)}))
 
 
 if __name__ == "__main__":

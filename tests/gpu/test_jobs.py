@@ -58,7 +58,8 @@ def test_two_ranks_save_resume_export_and_follow_the_cpus_losses(family, card, t
     assert losses[1:] == pytest.approx(expected, rel=BF16_ERROR)
     assert losses[-1] < 0.98 * losses[0]
     exported, reference = (
-        load_file(tmp_path / f / "checkpoint/step-4-hf/model.safetensors") for f in ("gpu", "cpu")
+        load_file(tmp_path / f / "checkpoint/step-4-hf/model-00001-of-00001.safetensors")
+        for f in ("gpu", "cpu")
     )
     assert exported.keys() == reference.keys()
     for name, weight in reference.items():

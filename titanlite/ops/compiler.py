@@ -19,10 +19,13 @@ MOST_VARIANTS = 256
 def compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
     """As one graph with static shapes. Its backward is compiled at once, so that it fails at once."""
     graph = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
-    # Both are private in 2.11 to 2.14.
+    # These settings are private in 2.11 to 2.14.
+    partitioning = {"force_non_lazy_backward_lowering": True}
+    if torch.__version__ < "2.13":
+        # It would keep SwiGLU's result, which the model asks to have remade: 7 GiB in Llama 3 8B.
+        partitioning["ban_recompute_materialized_backward"] = False
     more_variants = torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS)
-    backward_at_once = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
-    return more_variants(backward_at_once(graph))
+    return more_variants(torch._functorch.config.patch(partitioning)(graph))
 
 
 fused = functools.cache(compiled)

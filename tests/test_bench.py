@@ -12,6 +12,8 @@ import torch
 from scripts.benchmarks import counting
 from titanlite.ops.routing import choose_experts
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 FAMILIES = ["llama3", "deepseek_v3", "gpt_oss"]

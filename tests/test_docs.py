@@ -21,6 +21,7 @@ def shell_blocks(text):
     return re.findall(r"```(?:bash|sh)\n(.*?)```", text, re.S)
 
 
+@pytest.mark.slow
 def test_the_readmes_tour_runs_as_written(tmp_path):
     (tour,) = shell_blocks((ROOT / "README.md").read_text().partition("## A tour")[2])
     for name in ("titanlite", "scripts", "run_train.sh", "README.md"):

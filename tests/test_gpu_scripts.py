@@ -33,6 +33,7 @@ def results(folder):
     return {row[1].strip(): row[2].strip() for row in rows}
 
 
+@pytest.mark.slow
 def test_gpu_check_runs_on_a_cpu_and_its_output_becomes_a_table(tmp_path):
     done = gpu_check("--seconds", "600", tmp_path, "doctor", "tests", "layer")
     assert done.returncode == 0, [log.read_text()[-2000:] for log in tmp_path.glob("*.log")]

@@ -58,6 +58,7 @@ def unigram_entropy():
     return -(shares * np.log(shares)).sum()
 
 
+@pytest.mark.slow
 def test_default_job_from_a_wheel_ends_well_below_the_unigram_entropy(source, tmp_path):
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)
     (wheel,) = (tmp_path / "dist").glob("*.whl")

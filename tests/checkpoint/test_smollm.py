@@ -25,6 +25,7 @@ def reference():
     return loss, tokenizer.decode(more)
 
 
+@pytest.mark.slow
 def test_smollm_gives_transformers_loss_and_greedy_text(tmp_path, reference):
     (tmp_path / "text.txt").write_text(TEXT)
     result = json.loads(

@@ -204,6 +204,7 @@ def test_a_whole_step_matches_pytorchs_kernels(family):
     interpreted(_step, family, 1, [])
 
 
+@pytest.mark.slow
 def test_a_step_matches_with_checkpointing_compiling_and_expert_parallelism():
     more = ["--activation_checkpoint.mode=full", "--parallelism.expert_parallel_degree=2"]
     compiled = ["--compile.enable", "--compile.backend=aot_eager"]

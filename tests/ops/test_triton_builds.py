@@ -53,6 +53,7 @@ def assert_fits(binary, arch):
     assert not re.search(r"\b(atom|red)\.", binary.ptx)
 
 
+@pytest.mark.slow
 def test_the_kernel_builds_and_fits_the_card(kernel, arch, flavor):
     binary = build(launches(REAL[flavor], arch)[kernel], arch)
     assert_fits(binary, arch)

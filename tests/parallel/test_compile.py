@@ -49,6 +49,7 @@ def assert_same_gradients(actual, expected):
         assert relative_gap(actual.gradients[name], gradient) < 1e-5, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "ranks", "words"),
     [
@@ -65,6 +66,7 @@ def test_compiled_gradients_match_eager_ones(family, ranks, words):
     assert_same_gradients(observe(ranks, words + TRACED, 1, forget), observe(ranks, words, 1))
 
 
+@pytest.mark.slow
 def test_inductor_matches_eager_and_repeats_bit_for_bit():
     words = flags("gpt_oss", "--model.args.n_layers=1", "--model.args.swiglu_limit=0.05")
     first, second = (observe(1, [*words, "--compile.enable"], 2, forget) for _ in range(2))
@@ -83,6 +85,7 @@ def graphs_after_each_step(words):
     return counts
 
 
+@pytest.mark.slow
 def test_blocks_share_code_that_routing_and_documents_never_recompile():
     words = flags("qwen3", *TRACED, *f"{SELECTIVE}op {SPLIT} {MASKED}".split())
     shallow, deep = (

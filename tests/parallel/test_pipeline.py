@@ -91,6 +91,7 @@ def test_a_skipped_step_leaves_no_trace_on_any_stage(names):
     assert torch.equal(first, last)
 
 
+@pytest.mark.slow
 def test_a_run_validates_resumes_and_exports_through_changing_layouts(tmp_path):
     (tmp_path / "held.txt").write_text("Some rows of held-out text, of which the last is short.")
     more = ["--model.args.mask_documents=true", "--training.global_batch_size=4"]
@@ -135,6 +136,7 @@ def test_a_run_validates_resumes_and_exports_through_changing_layouts(tmp_path):
     assert all(relative_gap(ours[name], tensor) < 1e-4 for name, tensor in theirs.items())
 
 
+@pytest.mark.slow
 def test_adapters_train_on_a_loaded_base_as_in_one_process(tmp_path):
     succeed(["train", *job(tmp_path / "base", "--checkpoint.enable", "--training.steps=1")])
     more = [f"--checkpoint.initial_load_path={tmp_path}/base/checkpoint/step-1", *options("lora")]

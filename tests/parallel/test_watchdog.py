@@ -108,6 +108,7 @@ def run_with_fault(run, ranks, place, fault, *words, others=int):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "place", "fault", "verdict", "frame"),
     [
@@ -125,6 +126,7 @@ def test_a_dead_or_stuck_rank_ends_the_job_with_its_name_and_a_stack(
         assert verdict.format(socket.gethostname()) in log and frame in log, log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["save", "data"])
 def test_saves_and_data_preparation_may_outlast_the_timeouts(tmp_path, place):
     ((status, log),) = run_with_fault(tmp_path / "run", 2, place, dawdle)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import pytest
 import torch
 
 from tests.support.jobs import FAMILIES
@@ -52,6 +53,7 @@ def test_the_doctor_exits_with_1_and_names_each_planted_fault():
     assert "differs" in failed["repeats bit for bit: llama3"]
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_doctor_checks_the_collectives_and_prints_one_table():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = subprocess.run(

@@ -63,6 +63,7 @@ def wait_for(path, log):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_two_nodes_restart_after_a_rank_dies_and_end_with_one_nodes_losses(tmp_path):
     run, log = tmp_path / "two", tmp_path / "log"
     more = ["--training.steps=12", "--parallelism.expert_parallel_degree=4"]
@@ -89,6 +90,7 @@ def slurm(folder, srun):
     return {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": 77}
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_before_the_time_limit_and_requeues(tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
     words = [w for w in job(run, "--training.steps=100000") if w != "--checkpoint.no-enable"]

@@ -5,6 +5,7 @@ from tests.support.shipped import CONFIGS, hardware, plan_of
 from titanlite import load_config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_plan_predicts_the_peak_within_5_percent_and_the_bytes_sent_exactly(case):
     found = compare(case)

@@ -64,6 +64,7 @@ def test_expert_parallelism_changes_only_which_rows_share_a_scale(recipe):
         assert relative_gap(static.gradients[name], gradient) < (0.2 if regrouped else 1e-5), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "ranks", "words"),
     [("tensorwise", 1, []), ("mxfp8", 2, [HALVES, *SPLIT, *BY_OP, "--lora.rank=4"])],

@@ -301,6 +301,7 @@ def test_an_adapter_that_peft_wrote_is_read_or_refused(tmp_path, options, messag
         assert_same_logits(load_model(tmp_path / "adapter"), theirs)
 
 
+@pytest.mark.slow
 def test_the_example_adapts_smollm_and_both_exports_give_its_logits(tmp_path):
     name, run, text = "HuggingFaceTB/SmolLM2-135M", tmp_path / "run", tmp_path / "text.txt"
     text.write_text("The river rises in the hills to the north, and reaches the sea. " * 8)

@@ -13,6 +13,7 @@ from titanlite.train.stopping import SIGNAL, stop_requests
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 2), (signal.SIGINT, 1)]
 )
@@ -65,6 +66,7 @@ def test_a_rank_whose_launcher_is_already_gone_exits():
     assert (done.returncode, done.stderr) == (1, b"")
 
 
+@pytest.mark.slow
 def test_reruns_after_sigkill_end_as_the_unbroken_run_does():
     """A rank is killed during a background save, and then the launcher during a step."""
     script = [sys.executable, ROOT / "scripts/kill_test.py", "--chains=0", "--kills=2"]

@@ -101,7 +101,8 @@ def traced(workspace, frozen=False):
         out = routed_experts(x, ids, scores, *weights, kernels=Kernels(workspace, ""))
         before = [t.clone() for t in saved]
         out.sum().backward()
-    assert all(map(torch.equal, saved, before))
+    # The pre-activation's padding is unwritten memory, and may hold NaN.
+    torch.testing.assert_close(saved, before, rtol=0, atol=0, equal_nan=True)
     return [t for t in saved if all(t is not w for w in weights)], trace.calls
 
 

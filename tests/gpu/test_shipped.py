@@ -72,7 +72,6 @@ def test_a_replayed_step_fits_and_never_waits_for_the_allocator(name):
     config = load_config(path_of(name), ["--compile.no-enable"])
     tokens = config.training.local_batch_size * config.training.seq_len
     with first_rank(config, hardware(path_of(name))[0]) as (trainee, step):
-        torch.cuda.empty_cache()
         step()
         torch.cuda.reset_accumulated_memory_stats()
         with overloaded(trainee, tokens, load=2.5):

@@ -29,6 +29,7 @@ def first_rank(config, ranks):
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks + 1)
     dist.init_process_group("nccl", rank=0, world_size=ranks, store=dist.HashStore())
     gc.collect()
+    torch.cuda.empty_cache()  # Of an earlier trainee's streams.
     try:
         with (
             mock.patch.object(World, "new_patient_group"),

@@ -16,13 +16,13 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 # and what a part leaves goes to the next. BENCH gets the folder and --tiny.
 BEST="--modes compiled --stacks titanlite torchtitan-blocks"
 PARTS=(
-    "doctor         100 -m titanlite doctor"
+    "doctor         120 -m titanlite doctor"
     "step-compiled  200 BENCH step $BEST --families gpt_oss deepseek_v3 llama3"
     "tests          120 -m pytest -m cuda -v -p no:cacheprovider --continue-on-collection-errors
                         --ignore=tests/gpu"
     "plan            40 scripts/check_plan.py --one-rank"
     "layer           60 BENCH layer $BEST"
-    "step            80 BENCH step --modes eager --stacks titanlite torchtitan"
+    "step            60 BENCH step --modes eager --stacks titanlite torchtitan"
 )
 
 table() {

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -140,7 +141,8 @@ def _never_waits(config: Config, world: World) -> None:
     trainee, batch = build_trainee(config, world), _batch(world, 0)
     train_step(trainee, batch, 1e-3, {})  # The first step builds kernels, and may wait.
     synchronize(world.device)
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         forward_backward(trainee, batch, {"note": 0})
     finally:
@@ -149,9 +151,9 @@ def _never_waits(config: Config, world: World) -> None:
 
 def compiled_problem(family: str, world: World) -> str | None:
     """Tokens are dealt to the experts in turn, so that no rounding can change a route."""
-    gradients = []
+    gradients, layers = [], 1 + FAMILIES[family].flavors["tiny"].n_dense_layers
     for compiled in (True, False):
-        flags = "--model.args.n_layers=2", "--debug.moe_force_load_balance"
+        flags = f"--model.args.n_layers={layers}", "--debug.moe_force_load_balance"
         trainee = build_trainee(_job(family, *flags, f"--compile.enable={compiled}"), world)
         forward_backward(trainee, _batch(world, 0), {})
         weights = trainee.optimizer.parameters.items()

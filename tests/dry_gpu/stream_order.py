@@ -29,6 +29,12 @@ class Access(NamedTuple):
         return f"{self.who} on {places.get(self.stream, f'stream {self.stream}')}"
 
 
+class Block(NamedTuple):
+    stream: str
+    """The allocator will reuse it for this stream's next kernels."""
+    collectives: list[Access]
+
+
 def _join(clock: Clock, other: Clock) -> None:
     for stream, count in other.items():
         clock[stream] = max(clock.get(stream, 0), count)
@@ -39,9 +45,9 @@ class _Checker:
         self.accesses: dict[str, list[Access]] = defaultdict(list)
         self.clocks: dict[str, Clock] = defaultdict(dict)
         self.events: dict[str, Clock] = defaultdict(dict)
-        self.owners: dict[int, str] = {}
-        """For each live block, the stream that the allocator will reuse it on."""
-        self.blocks: list[int] = []
+        self.blocks: dict[int, Block] = {}
+        """The allocator's live blocks, by address."""
+        self.addresses: list[int] = []
         """Their addresses, in order."""
         self.freed_in_use: list[Access] = []
         """Collectives that use the block that was just freed."""
@@ -63,20 +69,19 @@ class _Checker:
             if (new.writes or old.writes) and new.start < old.stop and old.start < new.stop:
                 does, did = ("writes" if each.writes else "reads" for each in (new, old))
                 self.faults[f"{new} {does} a buffer that {old} {did}, and did not wait"] = None
+        below = bisect.bisect_right(self.addresses, new.start)
+        if new.who.startswith("nccl:") and below:
+            self.blocks[self.addresses[below - 1]].collectives.append(new)
         self.accesses[new.stream].append(new)
         self.clocks[new.stream][new.stream] = len(self.accesses[new.stream])
 
     def free(self, address: int) -> None:
-        if address not in self.owners:
+        if (block := self.blocks.pop(address, None)) is None:
             return
-        position = bisect.bisect_left(self.blocks, address)
-        self.freed_in_use = [
-            access
-            for access in self.unfinished(self.owners.pop(address))
-            if access.who.startswith("nccl:")
-            and bisect.bisect_right(self.blocks, access.start) - 1 == position
-        ]
-        del self.blocks[position]
+        del self.addresses[bisect.bisect_left(self.addresses, address)]
+        if block.collectives:
+            running = {id(access) for access in self.unfinished(block.stream)}
+            self.freed_in_use = [each for each in block.collectives if id(each) in running]
 
     def settle_free(self, words: list[str]) -> None:
         """After `record_stream`, the allocator records an event on that stream as it frees."""
@@ -105,8 +110,8 @@ class _Checker:
             case ["sync", *_]:
                 self.clocks[HOST] = {stream: len(all_) for stream, all_ in self.accesses.items()}
             case ["allocate", address, stream]:
-                self.owners[int(address)] = stream
-                bisect.insort(self.blocks, int(address))
+                self.blocks[int(address)] = Block(stream, [])
+                bisect.insort(self.addresses, int(address))
             case ["free", address]:
                 self.free(int(address))
 

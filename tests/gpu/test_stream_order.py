@@ -30,6 +30,7 @@ SIDE_WRITES = "allocate 100 0; write 7 100 8 nccl:recv; record 1 7"
         (f"{SIDE_WRITES}; await 1 0; free 100", None),
         (f"{SIDE_WRITES}; allocate 50 0; free 50", None),
         (f"{SIDE_WRITES}; free 100; record 2 7", None),
+        (f"allocate 50 0; {SIDE_WRITES}; free 100; record 2 7; free 50", None),
     ],
 )
 def test_a_trace_has_a_fault_only_where_nothing_orders_the_two(lines, fault):

@@ -65,7 +65,7 @@ def measure(job: Job, setup: Setup) -> dict[str, Any]:
             "--metrics.log_freq=10",
         )
         with mock.patch.object(loop, "train_step", both_steps):
-            loop.train(config, stack_titanlite.one_rank(config, job, setup), lambda _: None)
+            loop.train(config, stack_titanlite.one_rank(config, job, setup), lambda same: same)
     start, middle, end = np.array(marks[WARM_UP_STEPS:]).T
     previous_end = np.array(marks[WARM_UP_STEPS - 1 : -1])[:, 2]
     seconds = {"loop": middle - previous_end, "between": start - previous_end, "bare": end - middle}

@@ -21,6 +21,10 @@ def turn_on() -> None:
         from tests.dry_gpu.values import computing
 
         for_good.enter_context(computing())
+    elif "RANK" in os.environ:
+        from tests.dry_gpu.pipelines import shapes_are_given
+
+        for_good.enter_context(shapes_are_given())
     if folder := os.environ.get("DRY_GPU_TRACES"):
         from tests.dry_gpu.accesses import recording
 

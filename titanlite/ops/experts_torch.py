@@ -87,9 +87,8 @@ class TorchMatmuls:
             back = multiply(rows, EVERY)
             if extra is not None:
                 back += extra(rows, EVERY)
-            return backward(
-                back, pre[rows], work.scores[rows, None], work.limit, grad_pre[rows], weighted[rows]
-            )
+            results = *grad_pre[rows].chunk(2, -1), weighted[rows]
+            return backward(back, pre[rows], work.scores[rows, None], work.limit, *results)
 
         return grad_pre, join(work.row_blocks, 0, project), weighted
 

@@ -36,11 +36,19 @@ def weighted_activation(pre: Tensor, scores: Tensor, limit: float) -> Tensor:
 
 
 def weighted_activation_backward(
-    grad: Tensor, pre: Tensor, scores: Tensor, limit: float, grad_pre: Tensor, weighted: Tensor
+    grad: Tensor,
+    pre: Tensor,
+    scores: Tensor,
+    limit: float,
+    grad_gate: Tensor,
+    grad_up: Tensor,
+    weighted: Tensor,
 ) -> Tensor:
-    """Fill `grad_pre` and, recomputed, `weighted`. Return the scores' gradient. `grad` is spent."""
+    """Fill the last three, of which `weighted` is recomputed, and return the scores' gradient.
+
+    `grad` is overwritten.
+    """
     gate, up = pre.chunk(2, dim=-1)
-    grad_gate, grad_up = grad_pre.chunk(2, dim=-1)
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         clamped = gate != pre.chunk(2, dim=-1)[0], up != pre.chunk(2, dim=-1)[1]
@@ -61,13 +69,23 @@ def weighted_activation_backward(
 
 
 def fusable_activation_backward(
-    grad: Tensor, pre: Tensor, scores: Tensor, limit: float, grad_pre: Tensor, weighted: Tensor
+    grad: Tensor,
+    pre: Tensor,
+    scores: Tensor,
+    limit: float,
+    grad_gate: Tensor,
+    grad_up: Tensor,
+    weighted: Tensor,
 ) -> Tensor:
-    """The same without the in-place steps, for torch.compile to make one kernel of."""
+    """Do the same without the in-place steps, so that torch.compile makes one kernel of it.
+
+    Given the two gradients as one tensor, Inductor would write its halves to a temporary first.
+    """
     activation, pull_back = torch.func.vjp(
         functools.partial(reference_swiglu, limit=limit), *pre.float().chunk(2, -1)
     )[:2]
-    grad_pre.copy_(torch.cat(pull_back(grad * scores), -1))
+    for half, gradient in zip((grad_gate, grad_up), pull_back(grad * scores), strict=True):
+        half.copy_(gradient)
     weighted.copy_(activation * scores)
     return (grad * activation).sum(-1)
 

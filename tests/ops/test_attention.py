@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICES, assert_matches, normal
-from titanlite.ops.attention import (
+from titanlite.ops.attention.causal import (
     attention,
     attention_backward,
     attention_forward,
     reference_attention,
 )
-from titanlite.ops.flash import TILE, Mask
-from titanlite.ops.kernels import Kernels
+from titanlite.ops.attention.flash import TILE, Mask
+from titanlite.ops.backends import Kernels
 
 KERNELS = [
     ("cpu", "cpu_flash"),

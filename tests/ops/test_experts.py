@@ -8,14 +8,16 @@ import torch.nn.functional as F
 
 from tests.support.devices import DEVICES, assert_matches, normal
 from tests.support.operators import StrictGroupedMm, Trace
-from titanlite.ops import grouped
-from titanlite.ops.experts import (
+from titanlite.ops.backends import Kernels
+from titanlite.ops.experts import grouped
+from titanlite.ops.experts.routed import (
+    ExpertWeights,
+    Options,
     experts_backward,
     experts_forward,
     reference_experts,
     routed_experts,
 )
-from titanlite.ops.kernels import Kernels
 
 TOKENS, TOP_K, EXPERTS, DIM, HIDDEN = 21, 3, 6, 40, 16
 ROWS = TOKENS * TOP_K + EXPERTS  # With room for a blank row for each expert.
@@ -47,7 +49,7 @@ def compare(tensors, ids, capacity, workspace, limit):
     ids = ids.to(tensors[0].device)
     options = {"kernels": Kernels(workspace, ""), "limit": limit, "capacity": capacity}
     return assert_matches(
-        lambda x, *rest: routed_experts(x, ids, *rest, **options),
+        lambda x, scores, *w: routed_experts(x, ids, scores, ExpertWeights(*w), **options),
         lambda x, *rest: reference_experts(x, ids, *rest, limit),
         tensors,
     )
@@ -68,9 +70,9 @@ def test_experts_match_the_reference_with_nan_in_all_padding(routing, workspace,
 @pytest.mark.parametrize("training", [False, True])
 def test_only_training_multiplies_an_idle_experts_weights(training):
     ids, _ = ROUTINGS["idle"]
-    x, *rest = inputs("cpu", ids)
+    x, scores, *weights = inputs("cpu", ids)
     with torch.set_grad_enabled(training), mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm):
-        routed_experts(x, ids, *rest, kernels=Kernels(2**20, ""))
+        routed_experts(x, ids, scores, ExpertWeights(*weights), kernels=Kernels(2**20, ""))
         ends = F.grouped_mm.call_args.kwargs["offs"]
     idle = int(training)
     assert grouped.counts_of(ends).tolist() == [idle, TOKENS, TOKENS, idle, TOKENS, idle]
@@ -98,7 +100,9 @@ def traced(workspace, frozen=False):
     saved = []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with Trace() as trace, hooks:
-        out = routed_experts(x, ids, scores, *weights, kernels=Kernels(workspace, ""))
+        out = routed_experts(
+            x, ids, scores, ExpertWeights(*weights), kernels=Kernels(workspace, "")
+        )
         before = [t.clone() for t in saved]
         out.sum().backward()
     # The pre-activation's padding is unwritten memory, and may hold NaN.
@@ -151,9 +155,10 @@ def test_the_custom_ops_agree_with_their_schemas_and_fake_kernels(device):
         ids, capacity = ROUTINGS[routing]
         ids = ids.to(device)
         x, scores, w13, w2, b13, b2 = inputs(device, ids)
-        args = (x, ids, scores, w13, w2, b13, b2, 1.0, capacity, 2**20)
-        torch.library.opcheck(experts_forward, args, test_utils=checks)
-        out, pre, *order = experts_forward(*args)
-        tensors = [t.detach() for t in (out, x, ids, scores, w13, w2, b2, pre.nan_to_num(), *order)]
-        args = (*tensors, 1.0, capacity is not None, 2**20, [True] * 6)
-        torch.library.opcheck(experts_backward, args, test_utils=checks)
+        args = (x, ids, scores, w13, w2, b13, b2, [])
+        options = Options(1.0, capacity, 2**20, "grouped_mm", "", "", False, True)._asdict()
+        torch.library.opcheck(experts_forward, args, options, test_utils=checks)
+        out, pre, *order = experts_forward(*args, **options)
+        saved = [t.detach() for t in (x, ids, scores, w13, w2, b2, pre.nan_to_num(), *order)]
+        args = (out.detach(), saved, [], ["x", "scores", *ExpertWeights._fields])
+        torch.library.opcheck(experts_backward, args, options, test_utils=checks)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from tests.support.jobs import relative_gap
 from tests.support.models import random_model, random_tokens
 from tests.support.operators import StrictGroupedMm, Violation
-from titanlite.ops import grouped
+from titanlite.ops.experts import grouped
 
 
 def gradients(case):

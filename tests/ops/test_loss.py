@@ -3,7 +3,7 @@ import torch
 
 from tests.support.devices import DEVICES, assert_matches, normal
 from tests.support.operators import Trace
-from titanlite.ops.kernels import Kernels
+from titanlite.ops.backends import Kernels
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 from titanlite.ops.matmul import linear_fp32
 

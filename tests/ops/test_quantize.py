@@ -19,15 +19,15 @@ from tests.support.quantized import (
     software_card,
     torchao_quantize,
 )
-from titanlite.ops import grouped
+from titanlite.ops.backends import Kernels
 from titanlite.ops.checks import Checker, Sizes
-from titanlite.ops.experts import reference_experts, routed_experts
-from titanlite.ops.experts_adapted import Adapters
-from titanlite.ops.experts_quantized import QuantizedMatmuls
-from titanlite.ops.kernels import Kernels
+from titanlite.ops.experts import grouped
+from titanlite.ops.experts.adapted import Adapters
+from titanlite.ops.experts.quantized import QuantizedMatmuls
+from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
 from titanlite.ops.loss import linear_loss
-from titanlite.ops.quantize import Precision, native_recipes, quantize, scale_tiles
-from titanlite.ops.quantized_linear import quantized_linear
+from titanlite.ops.quant.formats import Precision, native_recipes, quantize, scale_tiles
+from titanlite.ops.quant.linear import quantized_linear
 
 COUNTS = [0, 1, 31, 32, 33, 130, 0]
 EXPERTS, DIM, HIDDEN, TOKENS = len(COUNTS), 160, 32, 140
@@ -81,7 +81,9 @@ def routing():
 def test_each_experts_scale_tiles_are_where_torchao_puts_them():
     order = grouped.sort_pairs(routing(), EXPERTS, 2 * TOKENS, 128, training=False)
     assert order.ends.tolist() == [0, 128, 256, 384, 512, 768, 768]
-    work = grouped.Work(order, torch.ones(TOKENS, 2), torch.ones(1, DIM), 0, True, 2**20, 128)
+    work = grouped.ExpertTiling(
+        order, torch.ones(TOKENS, 2), torch.ones(1, DIM), 0, True, 2**20, 128
+    )
     rows = len(order.pairs)
     scales = torch.randint(1, 255, (DIM, rows // 32), dtype=torch.uint8)
     ours = QuantizedMatmuls(work, "", Precision("mxfp8"))._tiles_by_expert(scales)
@@ -120,7 +122,7 @@ def experts(recipe, emulate=True, workspace=2**22, ids=None):
     ids = routing() if ids is None else ids
     options = {"kernels": Kernels(workspace, ""), "limit": 1.5, "capacity": 230}
     return lambda x, scores, *rest: routed_experts(
-        x, ids, scores, *rest[:4], precision=Precision(recipe, emulate), **options,
+        x, ids, scores, ExpertWeights(*rest[:4]), precision=Precision(recipe, emulate), **options,
         adapters=Adapters(*rest[4:]) if rest[4:] else None,
     )  # fmt: skip
 

@@ -20,8 +20,8 @@ from tests.support.jobs import (
 )
 from tests.support.operators import Trace
 from tests.support.runs import train
-from titanlite.ops.experts import reference_experts, routed_experts
-from titanlite.ops.kernels import Kernels
+from titanlite.ops.backends import Kernels
+from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 
 pytest.importorskip("triton")
@@ -66,7 +66,7 @@ def compare_layer(tensors, ids, capacity, limit, workspace=2**24):
     options = {"kernels": Kernels(workspace, "", "triton"), "limit": limit, "capacity": capacity}
     with nan_in_fresh_memory():
         return assert_matches(
-            lambda x, *rest: routed_experts(x, ids, *rest, **options),
+            lambda x, scores, *w: routed_experts(x, ids, scores, ExpertWeights(*w), **options),
             lambda x, *rest: reference_experts(x, ids, *rest, limit),
             tensors,
         )
@@ -102,7 +102,7 @@ def _card_tiles(arch):
     tensors = layer_inputs("cpu", ids, True, dim=128, hidden=72)
     # The interpreter's bf16 matmul is wrong, so fp16 stands in for it.
     halved = [t if t is tensors[1] else t.detach().half().requires_grad_() for t in tensors]
-    with mock.patch("titanlite.ops.triton.experts.architecture", return_value=arch):
+    with mock.patch("titanlite.ops.triton.launch.architecture", return_value=arch):
         compare_layer(halved, ids, capacity, 0.95)
 
 
@@ -159,9 +159,11 @@ def test_cross_entropy_leaves_a_16_bit_gradient_where_the_logits_were(vocab, dev
 
 def test_the_layer_never_gathers_its_input():
     ids = ROUTINGS["spread"][0].to("meta")
-    x, *rest = layer_inputs("meta", ids, True)
-    with Trace() as trace:
-        out = routed_experts(x, ids, *rest, kernels=Kernels(2**16, "", "triton"))
+    x, scores, *weights = layer_inputs("meta", ids, True)
+    kernels = Kernels(2**16, "", "triton")
+    stand_ins = {"run": mock.DEFAULT, "architecture": lambda device: "sm_90"}
+    with Trace() as trace, mock.patch.multiple("titanlite.ops.triton.launch", **stand_ins):
+        out = routed_experts(x, ids, scores, ExpertWeights(*weights), kernels=kernels)
         out.sum().backward()
     assert all(op is not torch.ops.aten._grouped_mm for op, _ in trace.calls)
     assert (TOKENS * TOP_K, DIM) not in [shape for _, shapes in trace.calls for shape in shapes]
@@ -179,7 +181,7 @@ def test_offsets_past_two_to_the_31_are_right():
     ids = torch.zeros(tokens, 1, dtype=torch.int64, device="cuda")
     kernels, last = Kernels(2**30, "", "triton"), slice(-64, None)
     with only_last_programs(128):  # On the dry GPU. A card runs them all.
-        out = routed_experts(x, ids, scores.detach(), w13, w2, None, None, kernels=kernels)
+        out = routed_experts(x, ids, scores.detach(), ExpertWeights(w13, w2), kernels=kernels)
         expected = reference_experts(
             x[last].float(), ids[last], scores[last], w13.float(), w2.float(), None, None
         )
@@ -188,8 +190,8 @@ def test_offsets_past_two_to_the_31_are_right():
     assert relative_gap(*grads) < 3e-2
 
 
-def _uses_triton(trainee):
-    assert (trainee.kernels.experts, trainee.kernels.loss) == ("triton", "triton")
+def _uses_triton(state):
+    assert (state.job.kernels.experts, state.job.kernels.loss) == ("triton", "triton")
 
 
 def _step(family, ranks, more):

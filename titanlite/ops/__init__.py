@@ -1,1 +1,1 @@
-"""Tensor maths with its backward. The only package that tells a CPU from a GPU."""
+"""Tensor operations and their backward passes, with the kernels for a CPU and for a GPU."""

@@ -1,4 +1,4 @@
-"""Each fast op beside its plain reference, forward and backward, on the real device.
+"""Checks each fast op against its plain reference, forward and backward, on the real device.
 
 The inputs come from a generator of their own, so a check leaves the run's random state alone.
 """
@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from titanlite.errors import gist
-from titanlite.ops.attention import attention, reference_attention
-from titanlite.ops.experts import reference_experts, routed_experts
-from titanlite.ops.flash import Mask
-from titanlite.ops.kernels import Kernels
+from titanlite.ops.attention.causal import attention, reference_attention
+from titanlite.ops.attention.flash import Mask
+from titanlite.ops.backends import Kernels
+from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
-from titanlite.ops.quantize import HIGH, Precision
-from titanlite.ops.quantized_linear import quantized_linear
+from titanlite.ops.quant.formats import HIGH, Precision
+from titanlite.ops.quant.linear import quantized_linear
 
 TOKENS = 300
 EXPERTS = 5
@@ -50,7 +50,7 @@ def _caught(check: Callable[[], str | None]) -> str | None:
 
 @contextlib.contextmanager
 def _without_sdpa_reference() -> Iterator[None]:
-    """Where no fused kernel applies, PyTorch's attention takes its own reference in silence."""
+    """Disable the reference that PyTorch's attention silently takes if no fused kernel applies."""
     allowed = torch.backends.cuda.math_sdp_enabled()
     torch.backends.cuda.enable_math_sdp(False)
     try:
@@ -60,7 +60,7 @@ def _without_sdpa_reference() -> Iterator[None]:
 
 
 class Checker:
-    """Its methods return what is wrong with an op, or nothing."""
+    """Runs the checks. Each returns what is wrong with an op, or None."""
 
     def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
         self.sizes, self.device, self.dtype = sizes, device, dtype
@@ -71,7 +71,10 @@ class Checker:
         return _caught(lambda: checks[op](kernels))
 
     def quantized_problem(self, recipe: str, grouped: bool) -> str | None:
-        """The card's scaled matmuls beside their emulation. Without a GPU, that beside high precision."""
+        """Check the card's scaled matmuls against their emulation.
+
+        Without a GPU, check the emulation against high precision.
+        """
         ids = self._uniform(TOKENS, EXPERTS - 1).argsort(-1)[:, :2] + 1
         inputs = {
             "x": self._normal(TOKENS, 256),
@@ -90,24 +93,14 @@ class Checker:
             if not grouped:
                 return quantized_linear(x, w13[0], precision) if precision.recipe else x @ w13[0].T
             kernels = Kernels(workspace=2**18, attention="")
-            return routed_experts(
-                x,
-                ids,
-                scores,
-                w13,
-                w2.to(self.dtype),
-                None,
-                None,
-                kernels=kernels,
-                precision=precision,
-            )
+            weights = ExpertWeights(w13, w2.to(self.dtype))
+            return routed_experts(x, ids, scores, weights, kernels=kernels, precision=precision)
 
         native = self.device.type == "cuda"
         fast = functools.partial(run, Precision(recipe, emulate=not native))
         plain = functools.partial(run, Precision(recipe, emulate=True) if native else HIGH)
-        return _caught(
-            lambda: self._compare(fast, plain, inputs, tolerance=0.05 if native else 0.15)
-        )
+        tolerance = 0.05 if native else 0.15
+        return _caught(lambda: self._compare(fast, plain, inputs, tolerance))
 
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self.random, device=self.device) * std).to(self.dtype)
@@ -119,7 +112,7 @@ class Checker:
         dim, hidden, limit = self.sizes.dim, self.sizes.hidden, self.sizes.limit
         # Sparse whole numbers make the pre-activation exact in bf16, so both sides clamp alike.
         x = self._normal(TOKENS, dim).sign() * (self._uniform(TOKENS, dim) < 16 / dim)
-        if limit:  # Its spread is 4 times this power of two, so that some of it passes any limit.
+        if limit:  # The pre-activation's spread is 4 times this factor, so some of it is clamped.
             x *= 2 ** max(0, math.ceil(math.log2(limit / 8)))
         inputs = {
             "x": x,
@@ -138,8 +131,9 @@ class Checker:
         def fast(
             x: Tensor, scores: Tensor, w13: Tensor, w2: Tensor, b13: Any = None, b2: Any = None
         ) -> Tensor:
+            weights = ExpertWeights(w13, w2, b13, b2)
             return routed_experts(
-                x, ids, scores, w13, w2, b13, b2, kernels=kernels, limit=limit, capacity=ids.numel()
+                x, ids, scores, weights, kernels=kernels, limit=limit, capacity=ids.numel()
             )
 
         def plain(
@@ -156,9 +150,8 @@ class Checker:
             "k": self._normal(2, seq, 2, qk),
             "v": self._normal(2, seq, 2, v),
         }
-        documents = torch.tensor(
-            [0, 1, 100, seq, seq + 37, 2 * seq], dtype=torch.int32, device=self.device
-        )
+        offsets = [0, 1, 100, seq, seq + 37, 2 * seq]
+        documents = torch.tensor(offsets, dtype=torch.int32, device=self.device)
         with_sinks = qkv | {"sinks": self._normal(4) + 2}
 
         def case(mask: Mask, inputs: dict[str, Tensor]) -> str | None:
@@ -176,15 +169,15 @@ class Checker:
             (Mask(8, documents), with_sinks),
         ]
         with _without_sdpa_reference():
-            return next(filter(None, (case(*each) for each in cases)), None)
+            for mask, inputs in cases:
+                if problem := case(mask, inputs):
+                    return problem
+        return None
 
     def _loss(self, kernels: Kernels) -> str | None:
         vocab, dim, rows = self.sizes.vocab_size, 64, 48
-        labels = (
-            (self._uniform(rows) * (vocab - 1))
-            .long()
-            .masked_fill(self._uniform(rows) < 0.1, IGNORE)
-        )
+        labels = (self._uniform(rows) * (vocab - 1)).long()
+        labels = labels.masked_fill(self._uniform(rows) < 0.1, IGNORE)
         in_blocks = dataclasses.replace(kernels, workspace=4 * vocab * rows // 3)
         return self._compare(
             lambda x, weight: linear_loss(x, weight, labels, 0.5, in_blocks),
@@ -212,16 +205,11 @@ class Checker:
             if math.isnan(error) or error > tolerance:
                 return f"{name} is off by {error:.2g} of its norm"
             if reference.dim() > 1:
-                errors, norms = (
-                    (actual.float() - reference).norm(dim=-1),
-                    reference.float().norm(dim=-1),
-                )
+                errors = (actual.float() - reference).norm(dim=-1)
+                norms = reference.float().norm(dim=-1)
                 if (errors > 10 * tolerance * (norms + norms.square().mean().sqrt())).any():
                     return f"{name} has a wrong row"
-            if (
-                name.endswith(("w13", "w2", "b13", "b2"))
-                and actual[0].any()
-                and not reference[0].any()
-            ):
+            is_per_expert = name.endswith(("w13", "w2", "b13", "b2"))
+            if is_per_expert and actual[0].any() and not reference[0].any():
                 return f"{name} is not zero for an idle expert"
         return None

@@ -1,4 +1,4 @@
-"""Whether to compute on a GPU. A machine that has cards uses its CPU only when asked to."""
+"""Decides whether to compute on a GPU. A machine with cards uses its CPU only when asked to."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ Capability = tuple[int, int]
 
 
 def use_gpu() -> bool:
-    """False if there are no cards, or the user hid them. Cards that cannot be used are an error."""
+    """Return False if there are no cards or the user hid them, and raise if they are unusable."""
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
@@ -40,7 +40,7 @@ def use_gpu() -> bool:
 
 
 def _cards_installed() -> int:
-    """NVML works with any build of PyTorch. The device files are there even when it is broken."""
+    """Count the cards. NVML works with any PyTorch, and the device files exist even without NVML."""
     count = ctypes.c_uint(0)
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
@@ -53,5 +53,5 @@ def _cards_installed() -> int:
 
 
 def capability_of(device: torch.device) -> Capability | None:
-    """A card's compute capability. A CPU has none."""
+    """Return a card's compute capability, or None for a CPU."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None

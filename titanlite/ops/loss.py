@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from titanlite.ops.backends import Kernels
 from titanlite.ops.compiler import fused
-from titanlite.ops.kernels import Kernels, blocks
 from titanlite.ops.matmul import add_mm_fp32, mm_fp32
+from titanlite.ops.tiling import blocks
 
 IGNORE = -100
 """A label that adds nothing to the loss."""
@@ -48,7 +49,7 @@ def cross_entropy(
 def fusable_cross_entropy(
     logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool
 ) -> tuple[Tensor, Tensor]:
-    """The same without the in-place steps, for torch.compile to make one kernel of."""
+    """Compute `cross_entropy` without in-place steps, so that torch.compile can fuse it."""
     lse = logits.logsumexp(-1, keepdim=True)
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     grad = ((logits - lse).exp() - is_label.float()).to(dtype) if need_grad else logits
@@ -73,9 +74,9 @@ def loss_and_gradients(
     elif kernels.loss_compiler and training:
         block_loss = fused(fusable_cross_entropy, kernels.loss_compiler)
     parts = blocks(len(x), 4 * len(weight), kernels.workspace)
-    room = losses.new_empty(parts[0].stop, len(weight))
+    buffer = losses.new_empty(parts[0].stop, len(weight))
     for rows in parts:
-        logits = mm_fp32(x[rows], weight.T, out=room[: rows.stop - rows.start])
+        logits = mm_fp32(x[rows], weight.T, out=buffer[: rows.stop - rows.start])
         losses[rows], grad = block_loss(logits, targets[rows], x.dtype, training)
         if grad_x is not None:
             torch.mul(grad @ weight, counted[rows, None], out=grad_x[rows])
@@ -107,6 +108,6 @@ class _LinearLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # As a vector the fp32 factor is not rounded to the gradients' dtype before it is applied.
         factor = (grad * ctx.scale).reshape(1)
-        # In place, to spare a copy of the weight's size. Autograd then refuses a second backward.
+        # Scaling in place saves a copy of the weight's size. Autograd then refuses a second backward.
         grads = [None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors]
         return *grads, None, None, None, None, None

@@ -28,6 +28,5 @@ class _RmsNorm(torch.autograd.Function):
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.is_cuda or torch.compiler.is_compiling():
         return F.rms_norm(x, x.shape[-1:], weight, eps)
-    # Elsewhere PyTorch's also keeps fp32 intermediates, so memory that is measured or traced
-    # without a GPU would not be a GPU's.
+    # Elsewhere PyTorch's norm would also keep its fp32 intermediates for backward.
     return _RmsNorm.apply(x, weight, eps)

@@ -10,13 +10,15 @@ def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, interleave: bool) -> Tensor:
-    a, b = _pairs(x, interleaved)
-    if torch.compiler.is_compiling():  # It cannot trace writes into a part of a tensor.
+def _rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved_in: bool, interleaved_out: bool
+) -> Tensor:
+    a, b = _pairs(x, interleaved_in)
+    if torch.compiler.is_compiling():  # The compiler cannot trace writes into a part of a tensor.
         halves = [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
-        return torch.stack(halves, dim=-1 if interleave else -2).flatten(-2)
+        return torch.stack(halves, dim=-1 if interleaved_out else -2).flatten(-2)
     out = x.new_empty(x.shape)
-    first, second = _pairs(out, interleave)
+    first, second = _pairs(out, interleaved_out)
     torch.addcmul(a * cos, b, sin, value=-1, out=first)
     torch.addcmul(b * cos, a, sin, out=second)
     return out
@@ -27,18 +29,19 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.interleaved = interleaved
-        return _turn(x, cos, sin, interleaved, False)
+        return _rotate(x, cos, sin, interleaved_in=interleaved, interleaved_out=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, -sin, False, ctx.interleaved), None, None, None
+        grad_x = _rotate(grad, cos, -sin, interleaved_in=False, interleaved_out=ctx.interleaved)
+        return grad_x, None, None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate the pairs (i, i + half) of the last dimension, or (2i, 2i + 1) if `interleaved`.
 
     Either way the result has its pairs half a head apart. Queries and keys are reordered alike,
-    so their products do not notice.
+    so their dot products do not change.
     """
     return _Rotate.apply(x, cos, sin, interleaved)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 ALPHA = 1.702
 
-# silu into a given tensor, and its gradient in one pass, have no public names (2.11 to 2.14).
+# These write SiLU into a given tensor, and make its gradient in one pass.
 _silu, _silu_backward = torch.ops.aten.silu, torch.ops.aten.silu_backward
 
 

@@ -8,7 +8,10 @@ import triton.language as tl
 
 
 def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
-    """Triton 3.6's interpreter cannot make an int of a loaded value under NumPy 2.4 or later."""
+    """Yield what `range` would.
+
+    Triton 3.6's interpreter cannot make an int of a loaded value under NumPy 2.4 or later.
+    """
     while start < stop:
         yield start
         start = start + step

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from titanlite.ops.triton.launch import Launch, launch
+from titanlite.ops.triton import launch
 
 
 @triton.jit
@@ -46,15 +46,11 @@ def cross_entropy_kernel(
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool, run: Launch = launch
+    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool
 ) -> tuple[Tensor, Tensor]:
     rows, width = logits.shape
     losses, grad = logits.new_empty(rows), logits.view(dtype)[:, :width]
     arguments = logits, labels.contiguous(), losses, grad if need_grad else None, grad.stride(0)
-    run(
-        cross_entropy_kernel,
-        (rows,),
-        arguments,
-        {"N": width, "BN": min(4096, triton.next_power_of_2(width)), "num_warps": 8},
-    )
+    constants = {"N": width, "BN": min(4096, triton.next_power_of_2(width)), "num_warps": 8}
+    launch.run(cross_entropy_kernel, (rows,), arguments, constants)
     return losses, grad

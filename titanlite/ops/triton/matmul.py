@@ -19,7 +19,7 @@ def _tile(
     LANES: tl.constexpr,
     BM: tl.constexpr,
 ):
-    """This program's expert, its rows, which of `across` column tiles, and where the rows stop.
+    """Return this program's expert, its rows, its column tile of `across`, and where the rows stop.
 
     The grid has room for a partial tile of every expert. Spare programs get the expert `experts`.
     """
@@ -59,7 +59,7 @@ def _product(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """`a` points at the starts of BM rows, and `b` at the tops of BN columns."""
+    """Multiply the BM rows whose starts `a` points at by the BN columns whose tops `b` points at."""
     a, b = a[:, None] + tl.arange(0, BK)[None, :], b[None, :] + tl.arange(0, BK)[:, None] * b_stride
     total = tl.zeros((BM, BN), tl.float32)
     for k in range(0, K, BK):
@@ -87,7 +87,7 @@ def _quarters(tile: tl.tensor):
 
 @triton.jit
 def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr):
-    """SwiGLU is `gate * sigmoid * up` of these. The clamps let a NaN through."""
+    """Return the three factors of SwiGLU: gate, sigmoid and up. The clamps let a NaN through."""
     if LIMIT > 0:
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
@@ -116,7 +116,7 @@ def up_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """pre = x[tokens] @ w13.T + b13, and weighted = SwiGLU(pre) * scores."""
+    """Compute pre = x[tokens] @ w13.T + b13, and weighted = SwiGLU(pre) * scores."""
     expert, rows, column_tile, stop = _tile(ends, experts, (N + BN - 1) // BN, LANES, BM)
     if expert == experts:
         return
@@ -142,7 +142,7 @@ def up_kernel(
         if b13 is not None:
             g += tl.load(b13 + expert * 2 * N + column, mask=column < N).to(tl.float32)
             u += tl.load(b13 + expert * 2 * N + N + column, mask=column < N).to(tl.float32)
-        # Rounded first, so that backward recomputes the very same activation.
+        # Round first, so that backward recomputes exactly the same activation.
         g, u = g.to(pre.dtype.element_ty), u.to(pre.dtype.element_ty)
         tl.store(pre + row * 2 * N + column, g, mask=inside)
         tl.store(pre + row * 2 * N + N + column, u, mask=inside)
@@ -167,7 +167,7 @@ def down_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """out = inputs @ weight, for 8 * `eights` columns of a weight of any strides."""
+    """Compute out = inputs @ weight, for 8 * `eights` columns of a weight of any strides."""
     # A block's width follows the number of rows, so as a constant it would keep recompiling.
     N = eights * 8
     expert, rows, column_tile, stop = _tile(ends, experts, (N + BN - 1) // BN, LANES, BM)
@@ -217,7 +217,7 @@ def back_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """From grad[tokens] @ w2: the gradient of `pre`, and each column tile's part of the scores'."""
+    """Turn grad[tokens] @ w2 into `grad_pre` and each column tile's part of the scores' gradient."""
     expert, rows, column_tile, stop = _tile(ends, experts, (N + BN - 1) // BN, LANES, BM)
     if expert == experts:
         return
@@ -265,7 +265,7 @@ def weight_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """out[e] = left.T @ right over expert e's rows, with one side gathered by token."""
+    """Compute out[e] = left.T @ right over expert e's rows, with one side gathered by token."""
     expert = tl.program_id(1)
     start, stop = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
     m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)

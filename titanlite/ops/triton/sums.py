@@ -20,7 +20,7 @@ def combine_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ):
-    """out[t] is the sum of token t's rows, which already carry their scores. Padding is not read."""
+    """Sum token t's rows, which already carry their scores, into out[t]. Padding is not read."""
     width = eights * 8
     token = (tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
     columns = (tl.program_id(1) * BN + tl.arange(0, BN))[None, :]
@@ -43,7 +43,7 @@ def bias_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ):
-    """out[e] is the sum of expert e's rows."""
+    """Sum expert e's rows into out[e]."""
     expert = tl.program_id(1)
     start, stop = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
     columns = tl.program_id(0) * BN + tl.arange(0, BN)

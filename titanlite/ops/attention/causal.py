@@ -6,15 +6,16 @@ the sink is folded into the output and the log-sum-exp, and the unmodified backw
 given those, is exact.
 """
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from titanlite.ops import flash
-from titanlite.ops.flash import Mask
-from titanlite.ops.kernels import Kernels
+from titanlite.ops.attention import flash
+from titanlite.ops.attention.flash import Mask
+from titanlite.ops.backends import Kernels
 
 
 def attention(
@@ -34,13 +35,14 @@ def attention(
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return out.transpose(1, 2)
-    return attention_forward(q, k, v, sinks, mask.documents, window, scale, kernels.attention)[0]
+    out, _ = attention_forward(q, k, v, sinks, mask.documents, window, scale, kernels.attention)
+    return out
 
 
 def reference_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, allowed: Tensor, scale: float
 ) -> Tensor:
-    """The same by plain autograd. `allowed` is [batch or 1, 1, queries, keys]."""
+    """Compute `attention` by plain autograd. `allowed` is [batch or 1, 1, queries, keys]."""
     grouped = q.unflatten(2, (k.shape[2], -1))
     logits = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k).flatten(1, 2).float() * scale
     logits = logits.masked_fill(~allowed, -torch.inf)
@@ -51,8 +53,8 @@ def reference_attention(
 
 
 def _widen(*tensors: Tensor) -> list[Tensor]:
-    """The kernels want one width, a multiple of 8. Zero columns change nothing."""
-    width = -(-max(t.shape[-1] for t in tensors) // 8) * 8
+    """Pad with zeros, which change nothing, to the one width that kernels need: a multiple of 8."""
+    width = math.ceil(max(t.shape[-1] for t in tensors) / 8) * 8
     return [
         t.contiguous() if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1]))
         for t in tensors
@@ -103,9 +105,8 @@ def attention_backward(
 @attention_forward.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, seq, heads, _width = q.shape
-    return q.new_empty(batch, seq, heads, v.shape[-1]), q.new_empty(
-        batch, heads, seq, dtype=torch.float32
-    )
+    out = q.new_empty(batch, seq, heads, v.shape[-1])
+    return out, q.new_empty(batch, heads, seq, dtype=torch.float32)
 
 
 @attention_backward.register_fake
@@ -115,8 +116,9 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, sinks, documents, *ctx.options = inputs
-    ctx.save_for_backward(q, k, v, *output, documents, sinks)
-    ctx.mark_non_differentiable(output[1])
+    out, lse = output
+    ctx.save_for_backward(q, k, v, out, lse, documents, sinks)
+    ctx.mark_non_differentiable(lse)
     ctx.set_materialize_grads(False)
 
 
@@ -124,7 +126,8 @@ def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     q, k, v, out, lse, documents, sinks = ctx.saved_tensors
     grads = attention_backward(grad, q, k, v, out, lse, documents, *ctx.options)
     grad_sinks = None
-    if sinks is not None and ctx.needs_input_grad[3]:
+    _q, _k, _v, sinks_need_grad, *_rest = ctx.needs_input_grad
+    if sinks is not None and sinks_need_grad:
         share = (sinks.float()[:, None] - lse).exp()
         overlap = (grad * out).sum(-1, dtype=torch.float32).mT
         grad_sinks = -(share * overlap).sum((0, 2)).to(sinks.dtype)

@@ -1,6 +1,4 @@
-"""Choosing experts, and the penalties that keep the choice balanced."""
-
-from typing import Any
+"""Chooses each token's experts."""
 
 import torch
 from torch import Tensor
@@ -11,8 +9,8 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count].contiguous()
 
 
-# A custom op, so that activation checkpointing can keep its result: a recomputed score may differ
-# in its last bit, and backward must use the experts that forward did.
+# This is a custom op so that activation checkpointing can keep its result: a recomputed score may
+# differ in its last bit, and backward must use the experts that forward did.
 @torch.library.custom_op("titanlite::choose_experts", mutates_args=())
 def choose_experts(
     scores: Tensor, top_k: int, groups: int, groups_kept: int, group_top: int
@@ -32,21 +30,3 @@ def choose_experts(
 @choose_experts.register_fake
 def _(scores: Tensor, top_k: int, *_: int) -> Tensor:
     return scores.new_empty((*scores.shape[:-1], top_k), dtype=torch.int64)
-
-
-class _WithPenalty(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, penalty: Tensor) -> Tensor:
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.new_ones(())
-
-
-def with_penalty(x: Tensor, penalty: Tensor) -> Tensor:
-    """Return `x`. A backward pass through it also minimises `penalty`, with weight 1.
-
-    So a layer's penalty need not travel to the loss, which may be on another pipeline stage.
-    """
-    return _WithPenalty.apply(x, penalty)

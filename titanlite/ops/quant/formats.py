@@ -17,13 +17,13 @@ E8M0_BIAS, E8M0_NAN = 127, 255
 
 class Precision(NamedTuple):
     recipe: str = ""
-    """tensorwise, rowwise, rowwise_with_gw_hp or mxfp8. Empty is no quantisation."""
+    """It is tensorwise, rowwise, rowwise_with_gw_hp or mxfp8, or empty for no quantisation."""
     emulate: bool = False
     """Multiply the same quantised values in high precision."""
 
     @property
     def multiple(self) -> int:
-        """What the matmuls need their widths to be a multiple of."""
+        """The number that the matmuls' widths must be a multiple of."""
         return MX_BLOCK if self.recipe == "mxfp8" else 16
 
 
@@ -46,7 +46,7 @@ class Quantized(NamedTuple):
 
 
 def quantize(x: Tensor, recipe: str, dtype: torch.dtype = E4M3) -> Quantized:
-    """The result is contiguous, so `quantize(x.T)` is the transposed copy, made from `x` itself."""
+    """Quantise `x` into contiguous memory, so `quantize(x.T)` makes the transposed copy directly."""
     if recipe == "mxfp8":
         return _to_mx(x)
     if recipe == "tensorwise":
@@ -55,7 +55,7 @@ def quantize(x: Tensor, recipe: str, dtype: torch.dtype = E4M3) -> Quantized:
 
 
 def fp8_scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
-    """An infinite `amax` gives 0, and so NaN in the data."""
+    """Return the factor that fits `amax` to `dtype`. Infinity gives 0, and so NaN in the data."""
     scale = (torch.finfo(dtype).max / amax.double().clamp(min=1e-12)).float()
     return scale.log2().floor().exp2() if power_of_two else scale
 
@@ -69,7 +69,7 @@ def to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype = E4M3) -> Quantized:
 def _to_mx(x: Tensor) -> Quantized:
     blocks = x.unflatten(-1, (-1, MX_BLOCK))
     needed = blocks.abs().amax(-1, keepdim=True).float() / torch.finfo(E4M3).max
-    # Rounded up, so that the block's largest value does not saturate.
+    # Round up, so that the block's largest value does not saturate.
     power = needed.log2().ceil().clamp(-E8M0_BIAS, E8M0_BIAS)
     factor = (
         torch.exp2(-power)
@@ -81,7 +81,7 @@ def _to_mx(x: Tensor) -> Quantized:
 
 
 def scale_tiles(scale: Tensor) -> Tensor:
-    """MX scales [..., rows, blocks] as the hardware reads them: [..., rows / 128, blocks / 4, 512].
+    """Arrange MX scales [..., rows, blocks] for the hardware, as [..., rows / 128, blocks / 4, 512].
 
     Within a tile, the four scales of rows r, r + 32, r + 64 and r + 96 lie side by side.
     """
@@ -95,9 +95,13 @@ def as_e8m0(scale: Tensor) -> Tensor:
 
 
 def native_recipes(device: torch.device, grouped: bool) -> list[str]:
-    """What PyTorch's scaled matmuls, plain or grouped, can run on this card."""
+    """Return the recipes that PyTorch's scaled matmuls, plain or grouped, can run on this card."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     if grouped:
         return {9: ["tensorwise", "rowwise"], 10: ["mxfp8"]}.get(capability[0], [])
-    fp8 = ["tensorwise", "rowwise", "rowwise_with_gw_hp"] * (capability >= (8, 9))
-    return fp8 + ["mxfp8"] * (capability >= (10, 0))
+    recipes = []
+    if capability >= (8, 9):
+        recipes += ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
+    if capability >= (10, 0):
+        recipes.append("mxfp8")
+    return recipes

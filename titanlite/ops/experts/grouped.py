@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from titanlite.ops.kernels import blocks
+from titanlite.ops.tiling import blocks
 
 COLUMN_MULTIPLE = 8  # grouped_mm wants strides and pointers at multiples of 16 bytes.
 WHOLE_TILE = 128  # A block that ends within a matmul's tile wastes the rest of it.
@@ -36,9 +36,12 @@ class Sorted(NamedTuple):
 def row_count(
     ids: Tensor, experts: int, capacity: int | None, align: int = 1, training: bool = True
 ) -> int:
+    """Return the number of rows that `sort_pairs` makes, blank ones and padding included."""
+    blanks = experts if training else 0
     if capacity is None:
-        return ids.numel() + experts * training
-    return (min(capacity, ids.numel()) + experts * (align - 1 + training)) // align * align + align
+        return ids.numel() + blanks
+    most_rows = min(capacity, ids.numel()) + blanks + experts * (align - 1)
+    return most_rows // align * align + align
 
 
 def sort_pairs(
@@ -47,15 +50,15 @@ def sort_pairs(
     """Sort the pairs of `ids` [tokens, top_k], which is not empty, by expert.
 
     With a `capacity`, an id may also be `experts`, which marks an absent pair. There is then room
-    for that many pairs, and one more row that is always padding. `align` also needs one: it pads
-    each expert's rows to a multiple.
+    for that many pairs, and one more row that is always padding. `align`, which needs a capacity,
+    pads each expert's rows to a multiple of it.
 
     In `training` an idle expert gets one blank row. Some cards leave an empty group's weight
     gradient unwritten, and zeroing it afterwards would be a pass over every expert's. Pairs over the
     `capacity` can still leave groups empty, so such a pass's gradients must be thrown away.
     """
     every = torch.arange(experts + 1, device=ids.device)
-    # The id of each idle expert. The others become absent, as the last always is.
+    # Idle experts keep their ids. The others get the id of an absent pair, which the last always has.
     blanks = every.scatter(0, ids.flatten(), experts) if training else every[-1:]
     narrow = torch.int16 if experts < 2**15 else torch.int32
     sorted_ids, pairs = torch.cat([ids.flatten(), blanks]).to(narrow).sort(stable=True)
@@ -74,18 +77,16 @@ def sort_pairs(
 def _aligned(order: Sorted, rows: int, align: int) -> Sorted:
     counts = counts_of(order.ends)
     ends = ((counts + align - 1) // align * align).cumsum(0, dtype=torch.int32)
-    shifts = F.pad(ends - order.ends, (1, 0))  # How far each expert's rows move.
+    shifts = F.pad(ends - order.ends, (1, 0))  # Each expert's rows move this far.
     slots = order.slots + shifts[torch.searchsorted(order.ends, order.slots, right=True)]
     row = torch.arange(rows, device=ends.device, dtype=torch.int32)
-    source = (row - shifts[torch.searchsorted(ends, row, right=True)]).clamp(
-        max=len(order.pairs) - 1
-    )
-    return Sorted(
-        order.pairs[source], slots.masked_fill(order.slots >= order.ends[-1], rows - 1), ends
-    )
+    last_row = len(order.pairs) - 1
+    source = (row - shifts[torch.searchsorted(ends, row, right=True)]).clamp(max=last_row)
+    pairs = order.pairs[source]
+    return Sorted(pairs, slots.masked_fill(order.slots >= order.ends[-1], rows - 1), ends)
 
 
-class Work:
+class ExpertTiling:
     """One call of the experts: its sort, each sorted row's token and score, and its blocks."""
 
     def __init__(
@@ -112,9 +113,8 @@ class Work:
 
     def columns_of(self, rows: int) -> list[slice]:
         """Cut dim so that a block of this many rows fits the workspace."""
-        multiple = (
-            WHOLE_TILE if WHOLE_TILE * rows * self.size <= self.workspace else COLUMN_MULTIPLE
-        )
+        whole_tile_fits = WHOLE_TILE * rows * self.size <= self.workspace
+        multiple = WHOLE_TILE if whole_tile_fits else COLUMN_MULTIPLE
         return blocks(self.dim, rows * self.size, self.workspace, max(self.align, multiple))
 
 
@@ -143,7 +143,7 @@ def expand_bias(bias: Tensor, counts: Tensor, rows: int) -> Tensor:
 
 
 def sum_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
-    """The gradient of `expand_bias`. A matmul with ones, since an indexed sum would use atomics."""
+    """Return `expand_bias`'s gradient, as a matmul with ones: an indexed sum would use atomics."""
     sums = F.grouped_mm(rows.new_ones(len(rows), 8).T, rows, offs=ends)[:, 0]
     return sums.masked_fill((counts_of(ends) == 0)[:, None], 0)
 

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from titanlite.ops.quantize import (
+from titanlite import torch_private
+from titanlite.ops.quant.formats import (
     E4M3,
     E5M2,
     Precision,
@@ -30,13 +31,13 @@ def quantized_linear(x: Tensor, weight: Tensor, precision: Precision) -> Tensor:
 def product(
     a: Tensor, b: Tensor, precision: Precision, a_is_gradient: bool, one_scale_for_b: bool = False
 ) -> Tensor:
-    """Return `a @ b.T` of both quantised along their last dimension."""
+    """Return `a @ b.T`, with both quantised along their last dimension."""
     recipe, columns = precision.recipe, len(b)
     if (pad := -a.shape[1] % precision.multiple) or columns % 16:
         a, b = F.pad(a, (0, pad)), F.pad(b, (0, pad, 0, -columns % 16))
     # With one scale for a whole gradient, range matters more than precision.
     left = quantize(a, recipe, E5M2 if a_is_gradient and recipe == "tensorwise" else E4M3)
-    right = _as_rows(b) if one_scale_for_b else quantize(b, recipe)
+    right = _one_scale(b) if one_scale_for_b else quantize(b, recipe)
     if precision.emulate:
         return (left.dequantize() @ right.dequantize().T).to(a.dtype)[:, :columns]
     if recipe == "mxfp8":
@@ -45,28 +46,30 @@ def product(
         scales = [left.scale.reciprocal(), right.scale.reciprocal()]
     else:
         scales = [left.scale.reciprocal().view(-1, 1), right.scale.reciprocal().view(1, -1)]
-    # Private in 2.11 to 2.14, and what torchao calls.
-    return torch._scaled_mm(left.data, right.data.T, scales[0], scales[1], out_dtype=a.dtype)[
-        :, :columns
-    ]
+    out = torch_private.scaled_mm(left.data, right.data.T, *scales, out_dtype=a.dtype)
+    return out[:, :columns]
 
 
-def _as_rows(b: Tensor) -> Quantized:
-    """One scale for the whole tensor, repeated for each row, to pair with a rowwise operand."""
+def _one_scale(b: Tensor) -> Quantized:
+    """Quantise with one scale, repeated for each row, to pair with a rowwise operand."""
     return to_fp8(b, fp8_scale(b.abs().amax(), E4M3, power_of_two=True).expand(len(b), 1))
 
 
 def gradients(
     grad: Tensor, x: Tensor | None, weight: Tensor | None, precision: Precision
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The input's gradient if `weight` is given, and the weight's if `x` is."""
-    high = precision.recipe == "rowwise_with_gw_hp"
-    grad_x = (
-        None if weight is None else product(grad, weight.T, precision, True, one_scale_for_b=high)
-    )
+    """Return the input's gradient if `weight` is given, and the weight's if `x` is."""
+    high_precision = precision.recipe == "rowwise_with_gw_hp"
+    grad_x = None
+    if weight is not None:
+        grad_x = product(
+            grad, weight.T, precision, a_is_gradient=True, one_scale_for_b=high_precision
+        )
     if x is None:
         return grad_x, None
-    return grad_x, grad.T @ x if high else product(grad.T, x.T, precision, True)
+    if high_precision:
+        return grad_x, grad.T @ x
+    return grad_x, product(grad.T, x.T, precision, a_is_gradient=True)
 
 
 class _Linear(torch.autograd.Function):
@@ -75,7 +78,7 @@ class _Linear(torch.autograd.Function):
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.recipe, ctx.emulate = recipe, emulate
-        return product(x, weight, Precision(recipe, emulate), False)
+        return product(x, weight, Precision(recipe, emulate), a_is_gradient=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

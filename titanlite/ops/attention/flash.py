@@ -1,7 +1,6 @@
 """Attention kernels that return the log-sum-exp, and take it back for their backward.
 
-Tensors are [batch, seq, heads, width], and the log-sum-exp is [batch, heads, seq]. PyTorch has no
-public call for this, so the aten names (2.11 to 2.14) are used here and nowhere else.
+Tensors are [batch, seq, heads, width], and the log-sum-exp is [batch, heads, seq].
 """
 
 from collections.abc import Iterator
@@ -10,24 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from titanlite import torch_private
 
-SDPA_OPS = (
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-)
 TILE = 128
 
 
 class Mask(NamedTuple):
-    """What a query may see besides being causal."""
+    """The limits on what a query may see, in addition to the causal one."""
 
     window: int
-    """It sees this many tokens, itself included. 0 is no limit."""
+    """A query sees this many tokens, itself included. 0 means no limit."""
     documents: Tensor | None
-    """int32 offsets in the flattened batch: 0, then the end of each document."""
+    """The documents' int32 offsets in the flattened batch: 0, and then the end of each."""
 
     def allowed(self, q: Tensor, queries: slice, keys: slice) -> Tensor:
         """Return the mask as booleans, [batch or 1, 1, queries, keys]."""
@@ -51,7 +44,7 @@ def forward(
     for queries, keys, bias in _tiles(kernel, q, mask):
         tile = [t.transpose(1, 2) for t in (q[:, queries], k[:, keys], v[:, keys])]
         if kernel == "cpu_flash":
-            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            out, lse = torch_private.cpu_flash_forward(
                 *tile, is_causal=bias is None, attn_mask=bias, scale=scale
             )
         else:
@@ -79,12 +72,12 @@ def backward(
         parts = (grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries])
         tile = [*(t.transpose(1, 2) for t in parts), lse[..., queries]]
         if kernel == "cpu_flash":
-            grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grads = torch_private.cpu_flash_backward(
                 *tile, 0.0, bias is None, attn_mask=bias, scale=scale
             )
         else:
             grads = _matmul_backward(*tile, bias=bias, scale=scale)
-        if bias is None:  # The only tile.
+        if bias is None:  # One tile covers the whole sequence.
             return [each.transpose(1, 2) for each in grads]
         if not grad_qs:
             grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
@@ -96,7 +89,8 @@ def backward(
 
 
 def _cuda_arguments(q: Tensor, mask: Mask, scale: float) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    # Document ends, longest query and key, no dropout, causal. A row bounds a document's length.
+    # These are the document offsets and the longest length, each for queries and for keys, then the
+    # dropout rate and is_causal. No document is longer than a row.
     positional = (mask.documents, mask.documents, q.shape[1], q.shape[1], 0.0, True)
     return positional, {"scale": scale, "window_size_left": mask.window - 1, "window_size_right": 0}
 
@@ -106,9 +100,9 @@ def _cuda_forward(
 ) -> tuple[Tensor, Tensor]:
     positional, named = _cuda_arguments(q, mask, scale)
     if mask.documents is None:
-        return aten._flash_attention_forward(q, k, v, *positional, False, **named)[:2]
+        return torch_private.cuda_flash_forward(q, k, v, *positional, False, **named)[:2]
     packed = [t.flatten(0, 1) for t in (q, k, v)]
-    out, lse = aten._flash_attention_forward(*packed, *positional, False, **named)[:2]
+    out, lse = torch_private.cuda_flash_forward(*packed, *positional, False, **named)[:2]
     return out.reshape(q.shape), lse.reshape(q.shape[2], *q.shape[:2]).transpose(0, 1)
 
 
@@ -127,14 +121,14 @@ def _cuda_backward(
     if mask.documents is not None:
         tensors, lse = [t.flatten(0, 1) for t in tensors], lse.transpose(0, 1).flatten(1)
     no_dropout = [q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)]
-    grads = aten._flash_attention_backward(
+    grads = torch_private.cuda_flash_backward(
         *tensors, lse.contiguous(), *positional, *no_dropout, **named
     )
     return [g.reshape(t.shape) for g, t in zip(grads, (q, k, v), strict=True)]
 
 
 def _tiles(kernel: str, q: Tensor, mask: Mask) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Runs of queries, the keys within their reach, and the mask to add, if not just causal."""
+    """Yield runs of queries, the keys they reach, and the additive mask (None if just causal)."""
     seq = q.shape[1]
     if kernel == "cpu_flash" and not mask.window and mask.documents is None:
         yield slice(0, seq), slice(0, seq), None
@@ -150,19 +144,20 @@ def _per_query_head(kv: Tensor, q: Tensor) -> Tensor:
     return kv[:, :, None].expand(-1, -1, q.shape[1] // kv.shape[1], -1, -1).flatten(1, 2).float()
 
 
-def _matmul_forward(*qkv: Tensor, bias: Any, scale: float) -> tuple[Tensor, Tensor]:
-    q, k, v = qkv
+def _matmul_forward(*tile: Tensor, bias: Any, scale: float) -> tuple[Tensor, Tensor]:
+    q, k, v = tile
     logits = q.float() @ _per_query_head(k, q).mT * scale + bias
     return (logits.softmax(-1) @ _per_query_head(v, q)).to(q.dtype), logits.logsumexp(-1)
 
 
 def _matmul_backward(*tile: Tensor, bias: Any, scale: float) -> list[Tensor]:
+    q_dtype = tile[1].dtype
     grad, q, k, v, out, lse = (t.float() for t in tile)
     keys = _per_query_head(k, q)
     probs = (q @ keys.mT * scale + bias - lse[..., None]).exp()
     grad_probs = grad @ _per_query_head(v, q).mT
     grad_logits = probs * (grad_probs - (grad * out).sum(-1, keepdim=True)) * scale
-    shared = [
+    grad_k, grad_v = (
         g.unflatten(1, (k.shape[1], -1)).sum(2) for g in (grad_logits.mT @ q, probs.mT @ grad)
-    ]
-    return [(grad_logits @ keys).to(tile[1].dtype), *shared]
+    )
+    return [(grad_logits @ keys).to(q_dtype), grad_k, grad_v]

@@ -1,0 +1,1 @@
+"""Causal attention, and the kernels that it runs on."""

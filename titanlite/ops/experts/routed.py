@@ -1,0 +1,282 @@
+"""The routed experts: sort, two grouped matmuls, and a gather, with a hand-written backward.
+
+Backward gets the input, the pre-activation, the scores and the index maps, and recomputes no
+matmul. A [tokens x top-k, dim] tensor exists only in blocks of `workspace` bytes. Blocks split
+what a matmul does not contract, rows or columns of dim, so nothing is accumulated across them.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from titanlite.ops.backends import Kernels
+from titanlite.ops.experts import grouped
+from titanlite.ops.experts.adapted import AdaptedMatmuls, Adapters
+from titanlite.ops.experts.grouped import ExpertTiling, Sorted
+from titanlite.ops.experts.quantized import QuantizedMatmuls, alignment
+from titanlite.ops.experts.torch_matmuls import TorchMatmuls
+from titanlite.ops.quant.formats import HIGH, Precision
+from titanlite.ops.swiglu import reference_swiglu, weighted_activation
+
+
+class Matmuls(Protocol):
+    """The heavy steps. Rows are token-expert pairs, sorted by expert."""
+
+    def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return each row's pre-activation, and its activation times its score."""
+
+    def down(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """Multiply each row by its expert's [width, dim] weight, and sum each token's rows."""
+
+    def back(self, grad: Tensor, w2: Tensor, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradients of the pre-activation and of each row's score, and `up`'s second result.
+
+        The score's gradient is the product of the activation with `grad @ w2`, so it does not need
+        the expert's output.
+        """
+
+    def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:
+        """Sum the outer products of each expert's rows with their tokens' rows."""
+
+    def bias_gradient(self, grad_pre: Tensor) -> Tensor: ...
+
+
+class ExpertWeights(NamedTuple):
+    w13: Tensor
+    """[experts, 2 x hidden, dim], with each expert's gate rows before its up rows."""
+    w2: Tensor
+    """[experts, dim, hidden]."""
+    b13: Tensor | None = None
+    b2: Tensor | None = None
+
+
+class Options(NamedTuple):
+    """The custom ops' keyword arguments. An op can take only plain values."""
+
+    limit: float
+    capacity: int | None
+    workspace: int
+    backend: str
+    compiler: str
+    recipe: str
+    emulate: bool
+    training: bool
+
+
+_OPTIONS_SCHEMA = (
+    "float limit, int? capacity, int workspace, str backend, str compiler, str recipe, "
+    "bool emulate, bool training"
+)
+_DIFFERENTIABLE = ("x", "scores", *ExpertWeights._fields)
+
+
+def routed_experts(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    weights: ExpertWeights,
+    *,
+    kernels: Kernels,
+    limit: float = 0.0,
+    capacity: int | None = None,
+    precision: Precision = HIGH,
+    adapters: Adapters | None = None,
+) -> Tensor:
+    """Return each token's experts' outputs, weighted by `scores` and summed.
+
+    x is [tokens, dim]. The ids and the fp32 scores are [tokens, top_k]. `limit` clamps the SwiGLU,
+    and `sort_pairs` explains `capacity`.
+    """
+    if kernels.experts == "reference":
+        assert not precision.recipe and adapters is None, "the reference would ignore them"
+        return reference_experts(x, ids, scores, *weights, limit)
+    if precision.recipe and capacity is None:
+        capacity = ids.numel()
+    return experts_forward(
+        x,
+        ids,
+        scores,
+        *weights,
+        list(adapters or ()),
+        limit=limit,
+        capacity=capacity,
+        workspace=kernels.workspace,
+        backend=kernels.experts,
+        compiler=kernels.experts_compiler,
+        recipe=precision.recipe,
+        emulate=precision.emulate,
+        training=torch.is_grad_enabled(),
+    )[0]
+
+
+def reference_experts(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    b13: Tensor | None,
+    b2: Tensor | None,
+    limit: float = 0.0,
+) -> Tensor:
+    """Compute the same sum by plain autograd, with every expert run on every token."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in range(len(w13)):
+        gate, up = F.linear(x, w13[expert], None if b13 is None else b13[expert]).chunk(2, dim=-1)
+        out = F.linear(
+            reference_swiglu(gate, up, limit), w2[expert], None if b2 is None else b2[expert]
+        )
+        total = total + out * (scores * (ids == expert)).sum(-1, keepdim=True)
+    return total.to(x.dtype)
+
+
+def _tiling(order: Sorted, scores: Tensor, like: Tensor, options: Options) -> ExpertTiling:
+    padded, align = options.capacity is not None, alignment(options.recipe)
+    return ExpertTiling(order, scores, like, options.limit, padded, options.workspace, align)
+
+
+def _matmuls(tiling: ExpertTiling, adapters: list[Tensor], options: Options) -> Matmuls:
+    if options.backend == "triton":
+        from titanlite.ops.triton.experts import TritonMatmuls
+
+        assert not options.recipe and not adapters
+        return TritonMatmuls(tiling)
+    base = TorchMatmuls(tiling, options.compiler)
+    if options.recipe:
+        precision = Precision(options.recipe, options.emulate)
+        base = QuantizedMatmuls(tiling, options.compiler, precision)
+    return AdaptedMatmuls(base, Adapters(*adapters)) if adapters else base
+
+
+def _gates(ids: Tensor, scores: Tensor, like: Tensor) -> Tensor:
+    """Return the scores as [tokens, experts], which makes the output bias one small matmul."""
+    return like.new_zeros(len(ids), len(like) + 1).scatter_(1, ids, scores.to(like.dtype))[:, :-1]
+
+
+@torch.library.custom_op(
+    "titanlite::experts_forward",
+    mutates_args=(),
+    schema="(Tensor x, Tensor ids, Tensor scores, Tensor w13, Tensor w2, Tensor? b13, Tensor? b2, "
+    f"Tensor[] adapters, *, {_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def experts_forward(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    b13: Tensor | None,
+    b2: Tensor | None,
+    adapters: list[Tensor],
+    **keywords: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the output, and then what backward needs: the pre-activation and the sort."""
+    options = Options(**keywords)
+    align = alignment(options.recipe)
+    order = grouped.sort_pairs(ids, len(w13), options.capacity, align, options.training)
+    matmuls = _matmuls(_tiling(order, scores, x, options), adapters, options)
+    pre, weighted = matmuls.up(x, w13, b13)
+    out = matmuls.down(weighted, w2.mT)
+    if b2 is not None:
+        out.addmm_(_gates(ids, scores, b2), b2)
+    return out, pre, *order
+
+
+@experts_forward.register_fake
+def _(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, *_: Any, **keywords: Any) -> Any:
+    options, experts = Options(**keywords), len(w13)
+    align = alignment(options.recipe)
+    rows = grouped.row_count(ids, experts, options.capacity, align, options.training)
+    order = [ids.new_empty(size, dtype=torch.int32) for size in (rows, ids.shape, experts)]
+    return x.new_empty(x.shape), x.new_empty(rows, w13.shape[1]), *order
+
+
+class Saved(NamedTuple):
+    """What backward gets from forward. The input is left out if no weight's gradient needs it."""
+
+    x: Tensor | None
+    ids: Tensor
+    scores: Tensor
+    w13: Tensor
+    w2: Tensor
+    b2: Tensor | None
+    pre: Tensor
+    pairs: Tensor
+    slots: Tensor
+    ends: Tensor
+
+
+@torch.library.custom_op(
+    "titanlite::experts_backward",
+    mutates_args=(),
+    schema="(Tensor grad, Tensor?[] saved, Tensor[] adapters, str[] wanted, "
+    f"*, {_OPTIONS_SCHEMA}) -> Tensor[]",
+)
+def experts_backward(
+    grad: Tensor, saved: list[Any], adapters: list[Tensor], wanted: list[str], **keywords: Any
+) -> list[Tensor]:
+    """Return the gradients that `wanted` names, and then the adapters'."""
+    options = Options(**keywords)
+    x, ids, scores, w13, w2, b2, pre, pairs, slots, ends = Saved(*saved)
+    tiling = _tiling(Sorted(pairs, slots, ends), scores, grad, options)
+    matmuls = _matmuls(tiling, adapters, options)
+    if adapters or not {"w2", "b2"}.issuperset(wanted):
+        grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre)
+    else:
+        weighted = weighted_activation(pre, tiling.scores[:, None], options.limit)
+    found, of_adapters = {}, []
+    if isinstance(matmuls, AdaptedMatmuls) and x is not None:
+        of_adapters = list(matmuls.adapter_gradients(x, grad, grad_pre, weighted))
+    if "scores" in wanted:
+        found["scores"] = grad_row_scores.index_select(0, slots.flatten()).view_as(scores)
+        if b2 is not None:
+            found["scores"] += (grad @ b2.T).gather(1, ids.clamp(max=len(b2) - 1))
+        if tiling.padded:
+            found["scores"].masked_fill_(slots == len(pairs) - 1, 0)
+    if "w2" in wanted:
+        found["w2"] = matmuls.weight_gradient(grad, weighted, token_side_first=True)
+    del weighted
+    if "b2" in wanted and b2 is not None:
+        found["b2"] = _gates(ids, scores, b2).T @ grad
+    if "x" in wanted:
+        found["x"] = matmuls.down(grad_pre, w13)
+    if "w13" in wanted and x is not None:
+        found["w13"] = matmuls.weight_gradient(x, grad_pre, token_side_first=False)
+    if "b13" in wanted:
+        found["b13"] = matmuls.bias_gradient(grad_pre)
+    return [found[name] for name in wanted] + of_adapters
+
+
+@experts_backward.register_fake
+def _(grad: Tensor, saved: list[Any], adapters: list[Tensor], wanted: list[str], **_: Any) -> Any:
+    kept = Saved(*saved)
+    likes = {"x": grad, "scores": kept.scores, "w13": kept.w13, "w2": kept.w2}
+    likes |= {"b13": kept.w13[..., 0], "b2": kept.w2[..., 0]}
+    return [like.new_empty(like.shape) for like in (*(likes[name] for name in wanted), *adapters)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Any) -> None:
+    x, ids, scores, w13, w2, b13, b2, adapters = inputs
+    _out, *for_backward = output
+    assert keyword_only_inputs["training"], "the weights' gradients need the sort's blank rows"
+    tensors = zip(_DIFFERENTIABLE, (x, scores, w13, w2, b13, b2), strict=True)
+    ctx.wanted = [name for name, t in tensors if t is not None and t.requires_grad]
+    ctx.options = keyword_only_inputs
+    x = x if w13.requires_grad or adapters else None
+    ctx.save_for_backward(*Saved(x, ids, scores, w13, w2, b2, *for_backward), *adapters)
+    ctx.mark_non_differentiable(*for_backward)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Any, ...]:
+    tensors, count = list(ctx.saved_tensors), len(Saved._fields)
+    saved, adapters = tensors[:count], tensors[count:]
+    found = experts_backward(grad.contiguous(), saved, adapters, ctx.wanted, **ctx.options)
+    by_name, of_adapters = dict(zip(ctx.wanted, found, strict=False)), found[len(ctx.wanted) :]
+    grad_x, grad_scores, *of_weights = (by_name.get(name) for name in _DIFFERENTIABLE)
+    return grad_x, None, grad_scores, *of_weights, of_adapters
+
+
+experts_forward.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,1 @@
+"""8-bit formats, and a linear layer that computes in them."""

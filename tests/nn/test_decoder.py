@@ -2,16 +2,15 @@ import pytest
 import torch
 
 from tests.support.jobs import relative_gap
-from tests.support.models import parity_shape, random_model, random_tokens
+from tests.support.models import parity_config, random_model, random_tokens
 from tests.support.operators import Descending
 from titanlite.errors import UserError
-from titanlite.nn.context import Context
+from titanlite.nn.context import ForwardContext
 from titanlite.nn.cost import cost
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
-from titanlite.ops import grouped
-from titanlite.ops.kernels import Kernels
-from titanlite.ops.remake import kept
+from titanlite.ops.backends import Kernels
+from titanlite.ops.experts import grouped
 
 aten = torch.ops.aten
 CASES = ["llama", "llama_tied", "deepseek_v3", "gpt_oss"]
@@ -29,12 +28,12 @@ def test_biases_start_at_zero_norms_at_one_and_the_rest_at_random(case):
 
 
 def test_a_parameter_or_buffer_that_is_never_initialised_is_named():
-    model = Decoder(parity_shape("gpt_oss")[1])
+    model = Decoder(parity_config("gpt_oss")[1])
+    del model.blocks[1].moe.experts.inits["b2"]
     del model.routers[1].gate.inits["bias"]
     model.norm.register_buffer("extra", torch.zeros(3))
-    with pytest.raises(
-        UserError, match=r"initialised: layers.1.moe.router.gate.bias, norm.extra\."
-    ):
+    names = "layers.1.moe.router.gate.bias, layers.1.moe.experts.b2, norm.extra"
+    with pytest.raises(UserError, match=rf"initialised: {names}\."):
         initialize(model, 0, torch.device("cpu"))
 
 
@@ -43,7 +42,7 @@ def test_a_packed_document_has_the_logits_that_it_has_alone(case):
     model, tokens = random_model(case), random_tokens(1, 20)
     positions = torch.cat([torch.arange(7), torch.arange(13)])[None]
     documents = torch.tensor([0, 7, 20], dtype=torch.int32)
-    packed = model(tokens, None, Context(Kernels(2**20, "cpu_flash"), positions, documents))
+    packed = model(tokens, None, ForwardContext(Kernels(2**20, "cpu_flash"), positions, documents))
     assert relative_gap(packed, torch.cat([model(tokens[:, :7]), model(tokens[:, 7:])], 1)) < 1e-5
 
 
@@ -67,11 +66,10 @@ def test_the_flop_formula_agrees_with_a_traced_count(case, monkeypatch):
         return torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q, k), v)
 
     monkeypatch.setattr("titanlite.nn.attention.attention", banded)
-    # The model's FLOPs leave out remade keys and values, blank rows and the experts' biases.
-    monkeypatch.setattr("titanlite.nn.attention.remade", kept)
+    # The model's FLOPs leave out blank rows and the experts' biases.
     sort = grouped.sort_pairs
     monkeypatch.setattr(grouped, "sort_pairs", lambda *args: sort(*args[:4], training=False))
-    shape = parity_shape(case)[1].model_copy(update={"moe_bias": False})
+    shape = parity_config(case)[1].model_copy(update={"moe_bias": False})
     model, tokens = Decoder(shape), random_tokens(2, 24)
     initialize(model, 0, torch.device("cpu"))
     with Flops() as flops:

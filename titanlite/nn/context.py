@@ -1,47 +1,93 @@
-"""What every layer is told about the current forward pass, and what the routers report back."""
+"""What every layer is told about the current forward pass, and what the layers report back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
-from titanlite.nn.cache import LayerCache
-from titanlite.ops.kernels import Kernels
+from titanlite.errors import UserError
+from titanlite.ops.backends import Kernels
+from titanlite.ops.rope import rotate
+
+ROUTING_STATS = ("expert_load", "router_entropy", "overflow")
+ROUTER_LOSSES = ("aux_loss", "z_loss")
 
 
-class RouterStats(NamedTuple):
-    """One layer's sums over one forward pass. They add across microbatches and ranks."""
+class Outputs:
+    """The named losses and statistics of one forward pass. They add across microbatches and ranks.
 
-    counts: Tensor
-    entropy: Tensor
-    aux_loss: Tensor
-    z_loss: Tensor
-    overflow: Tensor
-    """Whether the tokens exceeded static dispatch's room."""
-
-
-class Tally:
-    """Collects the routers' statistics. Blocks return theirs, so a recompute counts nothing."""
+    It is not a dataclass, because FSDP copies the dataclasses among a module's arguments.
+    """
 
     def __init__(self) -> None:
-        self.entries: list[tuple[int, RouterStats]] = []
+        self.losses: dict[str, Tensor] = {}
+        """Terms to minimise besides the language loss, already times their coefficients."""
+        self.stats: dict[str, Tensor] = {}
+        """Values without gradients, which the step's one host read brings back."""
+
+    def add(self, losses: dict[str, Tensor], stats: dict[str, Tensor], prefix: str = "") -> None:
+        for table, new in ((self.losses, losses), (self.stats, stats)):
+            for name, value in new.items():
+                key = prefix + name
+                table[key] = table[key] + value if key in table else value
+
+    def add_loss(self, name: str, mean: Tensor, coeff: float) -> None:
+        self.add({name: coeff * mean}, {name: mean.detach()})
+
+    def add_stat(self, name: str, value: Tensor) -> None:
+        self.add({}, {name: value})
+
+    def take_losses(self) -> dict[str, Tensor]:
+        """Return the losses and forget them, so that nothing here keeps an autograd graph alive."""
+        losses, self.losses = self.losses, {}
+        return losses
 
 
 @dataclass(frozen=True)
-class Context:
+class ForwardContext:
     kernels: Kernels
     positions: Tensor | None = None
-    """[batch or 1, seq]. Unset counts from 0 in each row."""
+    """[batch or 1, seq]: each token's place in its row, or in its document if those are masked."""
     documents: Tensor | None = None
-    """Offsets of the documents that are masked from each other: see `Mask`."""
+    """Set if documents are masked: 0, and then each one's end in the flattened batch, as int32."""
     token_weight: float = 1.0
-    """One over the tokens of the whole step, on all ranks."""
+    """One over the number of tokens in the whole step, on all ranks."""
     row_weight: float = 1.0
-    """One over its rows."""
-    tally: Tally | None = None
+    """One over the number of its rows."""
     exact_dispatch: bool = False
-    cache: LayerCache | None = None
-    """The decoder gives each block its own, when generating."""
+    rotation: tuple[Tensor, Tensor] | None = None
+    """The cosines and sines of the positions. The decoder fills them in."""
+    cache: tuple[Tensor, ...] | None = None
+    """When generating, what this layer's mixer returned from `new_cache`."""
+    # torch.compile can trace a function here, and not a class.
+    outputs: Outputs = field(default_factory=lambda: Outputs())
+
+    def rotate(self, x: Tensor, interleaved: bool = False) -> Tensor:
+        """Apply the rotary position embedding to [batch, seq, heads, width]."""
+        assert self.rotation is not None
+        return rotate(x, *self.rotation, interleaved)
+
+    def add_loss(self, name: str, values: Tensor, coeff: float) -> None:
+        """Also minimise `coeff` times the whole step's mean of `values`, and log that mean.
+
+        `values` is summed, and divided by the step's number of tokens. So neither accumulation nor
+        the layout changes the gradient.
+        """
+        self.outputs.add_loss(name, self._share_of_mean(name, values), coeff)
+
+    def add_metric(self, name: str, values: Tensor) -> None:
+        """Log the sum of `values` over the whole step, divided by its number of tokens."""
+        self.outputs.add_stat(name, self._share_of_mean(name, values.detach()))
+
+    def _share_of_mean(self, name: str, values: Tensor) -> Tensor:
+        if name in ROUTING_STATS + ROUTER_LOSSES:
+            raise UserError(f"a plug-in logs {name!r}, and so do the routers. Choose another name.")
+        if values.dim() == 0:
+            raise UserError(
+                f"{name!r} is one number, so its weight would depend on the microbatch's size. Give "
+                "a value for each token, and do not take their mean."
+            )
+        return values.float().sum() * self.token_weight
 
 
 class Inputs(NamedTuple):
@@ -49,9 +95,4 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     labels: Tensor
-    context: Context
-
-
-class Rotation(NamedTuple):
-    cos: Tensor
-    sin: Tensor
+    context: ForwardContext

@@ -1,63 +1,66 @@
 """Parameters and FLOPs, counted from the model itself."""
 
-import functools
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import torch
+from torch import nn
 
-from titanlite.nn.decoder import Decoder
-from titanlite.nn.shape import Shape
+from titanlite.nn.block import Block
+from titanlite.nn.config import ModelConfig
+from titanlite.nn.decoder import meta_decoder
+from titanlite.nn.roles import Role, parameter_roles
 
-FLOPS_PER_BYTE = 300  # What an H100 computes in the time that it takes to move a byte.
 
+@dataclass(frozen=True)
+class Cost:
+    """FLOPs are those of one token's forward and backward, by torchtitan's convention.
 
-class Cost(NamedTuple):
+    That is 6 for each matmul weight that the token uses, and what each mixer adds. Recomputation
+    counts nothing.
+    """
+
     parameters: int
     active_parameters: int
-    flops_per_token: int
-    """Of forward and backward, by torchtitan's convention: 6 per matmul weight that a token uses,
-    and attention over the whole row with no discount for the causal half. A sliding layer counts
-    its window. Recomputation counts nothing."""
+    layer_parameters: tuple[int, ...]
+    layer_flops: tuple[int, ...]
+    embedding_parameters: int
+
+    @property
+    def output_flops(self) -> int:
+        return 6 * self.embedding_parameters
+
+    @property
+    def flops_per_token(self) -> int:
+        return sum(self.layer_flops) + self.output_flops
 
 
-@functools.lru_cache(maxsize=8)
-def _sizes(shape_json: str) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {
-            n: p.shape for n, p in Decoder(Shape.model_validate_json(shape_json)).named_parameters()
-        }
+def cost(config: ModelConfig, seq_len: int) -> Cost:
+    model = meta_decoder(config)
+    blocks = list(model.blocks.values())
+    idle = sum(_size(block) - sum(_active_sizes(block).values()) for block in blocks)
+    return Cost(
+        parameters=_size(model),
+        active_parameters=_size(model) - idle,
+        layer_parameters=tuple(map(_size, blocks)),
+        layer_flops=tuple(_flops(block, seq_len) for block in blocks),
+        embedding_parameters=config.vocab_size * config.dim,
+    )
 
 
-def _used(shape: Shape, name: str, size: torch.Size) -> int:
-    return size.numel() // shape.num_experts * shape.top_k if ".experts." in name else size.numel()
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
-def layer_parameters(shape: Shape) -> list[int]:
-    layers = [0] * shape.n_layers
-    for name, size in _sizes(shape.model_dump_json()).items():
-        if name.startswith("layers."):
-            layers[int(name.split(".")[1])] += size.numel()
-    return layers
+def _active_sizes(block: Block) -> dict[str, int]:
+    """Count the elements of each parameter that one token uses."""
+    sizes = {name: parameter.numel() for name, parameter in block.named_parameters()}
+    if block.is_moe:
+        router = block.moe.router.config
+        for name, _ in block.moe.experts.named_parameters("moe.experts"):
+            sizes[name] = sizes[name] // router.num_experts * router.top_k
+    return sizes
 
 
-def layer_costs(shape: Shape, seq_len: int, tokens: int) -> tuple[int, list[int], int]:
-    """FLOPs a token of the embedding, of each layer and of the loss, in microbatches of `tokens`.
-
-    The embedding has no FLOPs. It costs the time to write its whole gradient in each microbatch.
-    """
-    heads = shape.n_heads * (shape.qk_width + shape.v_width)
-    layers = [
-        6 * heads * min(shape.window(layer) or seq_len, seq_len) for layer in range(shape.n_layers)
-    ]
-    for name, size in _sizes(shape.model_dump_json()).items():
-        if name.startswith("layers.") and len(size) == 2 + (".experts." in name):
-            layers[int(name.split(".")[1])] += 6 * _used(shape, name, size)
-    table = shape.vocab_size * shape.dim
-    return 4 * table * FLOPS_PER_BYTE // tokens, layers, 6 * table
-
-
-def cost(shape: Shape, seq_len: int) -> Cost:
-    sizes = _sizes(shape.model_dump_json())
-    _, layers, loss = layer_costs(shape, seq_len, seq_len)
-    active = sum(_used(shape, name, size) for name, size in sizes.items())
-    return Cost(sum(size.numel() for size in sizes.values()), active, sum(layers) + loss)
+def _flops(block: Block, seq_len: int) -> int:
+    sizes, roles = _active_sizes(block), parameter_roles(block)
+    weights = sum(size for name, size in sizes.items() if roles[name] not in (Role.NORM, Role.BIAS))
+    return 6 * weights + block.attention.flops_per_token(seq_len)

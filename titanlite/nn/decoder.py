@@ -1,98 +1,114 @@
 """The decoder that every family uses."""
 
-import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from titanlite.nn.attention import GroupedQueryAttention, LatentAttention
-from titanlite.nn.cache import LayerCache
-from titanlite.nn.context import Context, Rotation, RouterStats
-from titanlite.nn.feed_forward import FeedForward
+from titanlite.nn.block import Block, build_norm
+from titanlite.nn.block_config import block_configs, norm_config
+from titanlite.nn.config import ModelConfig
+from titanlite.nn.context import ForwardContext, Outputs
 from titanlite.nn.init import Init
-from titanlite.nn.layers import Embedding, RmsNorm, parameter
-from titanlite.nn.moe import MoE
+from titanlite.nn.layers import Embedding, parameter
+from titanlite.nn.part_checks import check_construction
+from titanlite.nn.roles import Role
 from titanlite.nn.rope import rotation
-from titanlite.nn.router import Balancing, Router
-from titanlite.nn.shape import Shape
-from titanlite.nn.unit import Unit
-from titanlite.ops.kernels import choose_kernels
+from titanlite.nn.router import Router
+from titanlite.nn.sharding import Sharding
+from titanlite.ops.backends import pytorch_kernels
 from titanlite.ops.loss import linear_loss
-from titanlite.ops.remake import Cheap, pinned, remade
+from titanlite.ops.side_losses import with_losses
 
 
-class Block(Unit):
-    def __init__(self, shape: Shape, layer: int, balancing: Balancing) -> None:
-        super().__init__()
-        attention = LatentAttention if shape.kv_lora_rank else GroupedQueryAttention
-        self.attention_norm = RmsNorm(shape.dim, shape.norm_eps)
-        self.attention = attention(shape, layer)
-        self.ffn_norm = RmsNorm(shape.dim, shape.norm_eps)
-        self.cheap: Cheap = remade
-        self.sparse = layer in shape.moe_layers
-        if self.sparse:
-            self.moe = MoE(shape, layer, balancing)
-        else:
-            self.feed_forward = FeedForward(shape.dim, shape.hidden_dim, layer)
+class LossInputs(NamedTuple):
+    """What an extra loss term is given. The logits would be `hidden @ weight.T`."""
 
-    @property
-    def bulk(self) -> Unit:
-        """The routed experts or the dense feed-forward: most of the block's weights.
+    hidden: Tensor
+    """[batch, seq, dim], after the last norm."""
+    weight: Tensor
+    """[vocabulary, dim]."""
+    labels: Tensor
+    """[batch, seq]."""
 
-        It is sharded on its own and held for the whole block, so inside the block it is called
-        through `forward`, past FSDP's hooks.
-        """
-        return self.moe.experts if self.sparse else self.feed_forward
 
-    def compute(
-        self, x: Tensor, rotation: Rotation, context: Context
-    ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-        first, second = pinned(self.attention_norm), pinned(self.ffn_norm)
-        x = x + self.cheap(first, [x], lambda normed: self.attention(normed, rotation, context))
-        if not self.sparse:
-            return x + self.cheap(second, [x], self.feed_forward.forward), None
-        out, stats = self.cheap(second, [x], lambda normed: self.moe(normed, context))
-        return x + out, tuple(stats)  # PyTorch 2.11 cannot compile a named one out of a checkpoint.
+class ExtraLoss(NamedTuple):
+    """A plug-in's loss term. `add` also takes the job's config."""
+
+    add: Callable[..., None]
+    sharding: Sharding
 
 
 class Output(nn.Module):
-    """The output layer. It owns the loss, so that the loss runs inside FSDP's hooks."""
+    """The output layer. It owns the loss, so that the whole logits need never exist."""
 
-    def __init__(self, shape: Shape, init: Init) -> None:
+    role = Role.HEAD
+
+    def __init__(self, config: ModelConfig, init: Init) -> None:
         super().__init__()
-        self.weight = None if shape.tie_embeddings else parameter(shape.vocab_size, shape.dim)
+        self.weight = None if config.tie_embeddings else parameter(config.vocab_size, config.dim)
         self.inits = {"weight": init}
+        self.extra_losses: list[Callable[[LossInputs, ForwardContext], None]] = []
 
     def forward(
-        self, x: Tensor, labels: Tensor | None, context: Context, tied: Tensor | None
+        self, x: Tensor, labels: Tensor | None, context: ForwardContext, tied: Tensor | None
     ) -> Tensor:
         weight = self.weight if tied is None else tied
         assert weight is not None
         if labels is None:
             return F.linear(x, weight)
+        for add_loss in self.extra_losses if self.training else ():
+            add_loss(LossInputs(x, weight, labels), context)
         return linear_loss(
             x.flatten(0, 1), weight, labels.flatten(), context.token_weight, context.kernels
         )
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: Shape, balancing: Balancing | None = None) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.shape = shape
-        output_init = Init(shape.dim**-0.5, cutoff=3)
-        embedding_init = output_init if shape.tie_embeddings else Init(1.0)
-        self.tok_embeddings = Embedding(shape.vocab_size, shape.dim, embedding_init)
+        self.config = config
+        output_init = Init(config.dim**-0.5, cutoff=3)
+        embedding_init = output_init if config.tie_embeddings else Init(1.0)
+        self.tok_embeddings = Embedding(config.vocab_size, config.dim, embedding_init)
         self.layers = nn.ModuleDict(
-            {str(i): Block(shape, i, balancing or Balancing()) for i in range(shape.n_layers)}
+            {str(layer): Block(each) for layer, each in enumerate(block_configs(config))}
         )
-        self.norm = RmsNorm(shape.dim, shape.norm_eps)
-        self.output = Output(shape, output_init)
+        self.norm = build_norm(norm_config(config))
+        self.output = Output(config, output_init)
 
-    def cast_parameters(self, dtype: torch.dtype) -> None:
-        """Unlike `to`, this leaves the balancing bias in fp32."""
-        for weight in self.parameters():
-            weight.data = weight.data.to(dtype)
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        context: ForwardContext | None = None,
+        caches: Sequence[tuple[Tensor, ...]] | None = None,
+    ) -> Tensor:
+        """Map tokens [batch, seq] to logits or, given labels, to their weighted summed loss.
+
+        Backward also minimises the layers' named losses, and `context.outputs` gets their
+        statistics. A pipeline stage may lack either end, and then takes or gives the residual stream.
+        """
+        x = tokens if tokens.is_floating_point() else self.tok_embeddings(tokens)
+        context = self._with_positions(context, x)
+        for layer, block in self.blocks.items():
+            outputs = Outputs()
+            x = block(x, replace(context, outputs=outputs, cache=caches[layer] if caches else None))
+            context.outputs.add(outputs.take_losses(), outputs.stats, prefix=f"{layer}/")
+        if self.output is not None:
+            tied = self.tok_embeddings.weight if self.config.tie_embeddings else None
+            x = self.output(self.norm(x), labels, context, tied)
+        return with_losses(x, list(context.outputs.take_losses().values()))
+
+    def _with_positions(self, context: ForwardContext | None, x: Tensor) -> ForwardContext:
+        context = context or ForwardContext(pytorch_kernels(x.device, x.dtype))
+        positions = context.positions
+        if positions is None:
+            positions = torch.arange(x.shape[1], device=x.device)[None]
+        return replace(context, positions=positions, rotation=rotation(self.config, positions))
 
     @property
     def blocks(self) -> dict[int, Block]:
@@ -100,31 +116,17 @@ class Decoder(nn.Module):
 
     @property
     def routers(self) -> dict[int, Router]:
-        return {i: block.moe.router for i, block in self.blocks.items() if block.sparse}
+        return {i: block.moe.router for i, block in self.blocks.items() if block.is_moe}
 
-    def forward(
-        self,
-        tokens: Tensor,
-        labels: Tensor | None = None,
-        context: Context | None = None,
-        caches: list[LayerCache] | None = None,
-    ) -> Tensor:
-        """Map tokens [batch, seq] to logits or, given labels, to their weighted summed loss.
+    def cast_parameters(self, dtype: torch.dtype) -> None:
+        """Unlike `to`, this leaves buffers such as the balancing bias in fp32."""
+        for weight in self.parameters():
+            weight.data = weight.data.to(dtype)
 
-        A pipeline stage may lack either end, and then takes or gives the residual stream.
-        """
-        x = tokens if tokens.is_floating_point() else self.tok_embeddings(tokens)
-        context = context or Context(choose_kernels(x.device, x.dtype, None))
-        positions = context.positions
-        if positions is None:
-            positions = torch.arange(x.shape[1], device=x.device)[None]
-        tables = rotation(self.shape, positions)
-        for layer, block in self.blocks.items():
-            cache = caches[layer] if caches else None
-            x, stats = block(x, tables, dataclasses.replace(context, tally=None, cache=cache))
-            if stats is not None and context.tally is not None:
-                context.tally.entries.append((layer, RouterStats(*stats)))
-        if self.output is None:
-            return x
-        tied = self.tok_embeddings.weight if self.shape.tie_embeddings else None
-        return self.output(self.norm(x), labels, context, tied)
+
+def meta_decoder(config: ModelConfig) -> Decoder:
+    """Build the model with no memory behind its weights."""
+    with torch.device("meta"):
+        model = Decoder(config)
+    check_construction(model)
+    return model

@@ -1,25 +1,25 @@
 """The dense SwiGLU feed-forward, which also serves as the shared experts."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from titanlite.nn.init import BASE_STD, depth_std
-from titanlite.nn.layers import Last, Linear, Through, straight_through
-from titanlite.nn.unit import Unit
-from titanlite.ops.remake import Cheap, remade
+from titanlite.nn.block_config import FeedForwardConfig
+from titanlite.nn.context import ForwardContext
+from titanlite.nn.layers import Linear
+from titanlite.nn.sharding import Sharding
 from titanlite.ops.swiglu import swiglu
 
 
-class FeedForward(Unit):
-    def __init__(self, dim: int, hidden: int, layer: int) -> None:
+class FeedForward(nn.Module):
+    sharding = Sharding(
+        context_parallel=True, tensor_parallel=True, by_output=("w1", "w3"), by_input="w2"
+    )
+
+    def __init__(self, config: FeedForwardConfig) -> None:
         super().__init__()
-        self.w1 = Linear(dim, hidden, BASE_STD)
-        self.w3 = Linear(dim, hidden, depth_std(layer))
-        self.w2 = Linear(hidden, dim, depth_std(layer))
-        self.through: Through = straight_through
-        self.cheap: Cheap = remade
+        self.w1 = Linear(config.dim, config.hidden_dim, config.input_std)
+        self.w3 = Linear(config.dim, config.hidden_dim, config.output_std)
+        self.w2 = Linear(config.hidden_dim, config.dim, config.output_std)
+        self.activation = swiglu
 
-    def compute(self, x: Tensor) -> Tensor:
-        def body(x: Tensor, last: Last) -> Tensor:
-            return self.cheap(swiglu, [self.w1(x), self.w3(x)], last)
-
-        return self.through(x, body, self.w2, self.cheap)
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.w2(self.activation(self.w1(x), self.w3(x)))

@@ -1,12 +1,14 @@
 """Initial weights that depend on the seed and the parameter's name, and on nothing else.
 
-A module lists the rule for each of its own parameters and buffers in `self.inits`.
+A module lists the rule for each of its own parameters and buffers in `self.inits`. Where it has
+none, as in PyTorch's own modules, its `reset_parameters` runs under a seed of the module's name.
 """
 
 import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +19,16 @@ Region = tuple[slice, ...]
 BASE_STD = 0.02
 
 
+def seed_of(key: str) -> int:
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little") >> 1
+
+
 @dataclass(frozen=True)
 class Init:
+    """A tensor's initial values: normal if `std` is given, and otherwise `constant`."""
+
     std: float | tuple[float, ...] = 0.0
-    """Of a normal distribution. Several apply to equal runs of rows, as in a fused weight."""
+    """Several deviations apply to equal runs of rows, as in a fused weight."""
     constant: float = 0.0
     cutoff: float = math.inf
     """Where the distribution is truncated, in standard deviations."""
@@ -28,8 +36,7 @@ class Init:
     """Each index of the first dimension has a seed of its own, so a rank draws only its experts."""
 
     def draw(self, shape: tuple[int, ...], key: str, device: torch.device) -> Tensor:
-        seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little") >> 1
-        generator = torch.Generator(device).manual_seed(seed)
+        generator = torch.Generator(device).manual_seed(seed_of(key))
         values = torch.empty(shape, device=device)
         if self.cutoff == math.inf:
             values.normal_(generator=generator)
@@ -47,11 +54,12 @@ ONES = Init(constant=1.0)
 
 
 def depth_std(layer: int) -> float:
-    """torchtitan's scale for the weights that deeper layers start smaller."""
+    """Return torchtitan's deviation for the weights that start smaller in deeper layers."""
     return BASE_STD / math.sqrt(2 * (layer + 1))
 
 
 def whole(tensor: Tensor) -> tuple[Tensor, Region]:
+    """Locate a tensor that is not sharded: all of it is here."""
     return tensor, tuple(slice(0, size) for size in tensor.shape)
 
 
@@ -69,18 +77,38 @@ def initialize(
         if not only(name):
             continue
         owner, _, attribute = name.rpartition(".")
-        init = getattr(model.get_submodule(owner), "inits", {}).get(attribute)
+        module = model.get_submodule(owner)
+        init = getattr(module, "inits", {}).get(attribute)
+        can_reset = hasattr(module, "reset_parameters")
         local, region = locate(tensor)
-        if local.numel():
-            local.fill_(math.nan)
-            if init is not None:
-                _fill(local, region, tuple(tensor.shape), init, f"{seed}/{name}", device)
-        if init is None or local.isnan().any():
+        if local.numel() and init is not None:
+            _fill(local, region, tuple(tensor.shape), init, f"{seed}/{name}", device)
+        elif local.numel() and can_reset:
+            local.copy_(_after_reset(module, f"{seed}/{owner}")[attribute][region])
+        if not (init or can_reset) or local.isnan().any():
             forgotten.append(name)
     if forgotten:
         raise UserError(
             f"never initialised: {', '.join(forgotten)}. Give each a rule in its module's `inits`."
         )
+
+
+def _after_reset(module: Any, key: str) -> dict[str, Tensor]:
+    """Run `reset_parameters` on whole tensors, which stand in for the module's own shards."""
+    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    tensors = {
+        name: torch.full(t.shape, math.nan) if t.is_floating_point() else torch.zeros(t.shape)
+        for name, t in own
+    }
+    vars(module).update(tensors)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_of(key))
+            module.reset_parameters()
+    finally:
+        for name in tensors:
+            del vars(module)[name]
+    return tensors
 
 
 def _fill(

@@ -1,13 +1,29 @@
-"""Everything that decides what a model computes. A family is a set of these."""
+"""The flat keys that decide what a model computes. block_config.py expands them, layer by layer."""
 
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from titanlite import plugins
 from titanlite.config.schema import Section
 
+_LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Name = Annotated[str, _LowerCase]
+LayerType = Annotated[Literal["full", "sliding"], _LowerCase]
 
-class Shape(Section):
+
+class ModelConfig(Section):
+    """A list of kinds is a pattern, which repeats from layer 0 to the last layer."""
+
     vocab_size: PositiveInt
     """Rows of the embedding. At least the tokenizer's size."""
     dim: PositiveInt
@@ -20,6 +36,17 @@ class Shape(Section):
     """Epsilon of the RMS norms."""
     tie_embeddings: bool = False
     """The output layer uses the embedding's weight."""
+
+    mixers: list[Name] = Field(default=[])
+    """Each layer's mixer: "attention", or a plug-in's. Empty is attention."""
+    feed_forwards: list[Name] = Field(default=[])
+    """Each layer's feed-forward: "dense", "moe", or a plug-in's. Empty follows n_dense_layers."""
+    norm: Name = "rms"
+    """The norm before each mixer, each feed-forward and the output layer: "rms", or a plug-in's."""
+    router: Name = "top_k"
+    """The router of the layers with experts: "top_k", or a plug-in's."""
+    settings: dict[str, dict[str, Any]] = Field(default={})
+    """The config sections of those plug-ins' parts. The job fills this in."""
 
     n_heads: PositiveInt
     """Query heads."""
@@ -34,7 +61,9 @@ class Shape(Section):
     sinks: bool = False
     """Each head has a learned logit that takes attention and adds nothing."""
     sliding_window: NonNegativeInt = 0
-    """Tokens that even-numbered layers see, from layer 0. 0 is no window."""
+    """Tokens that a sliding layer sees. 0 is no window."""
+    layer_types: list[LayerType] = Field(default=[])
+    """Each layer's attention: "full" or "sliding". Empty alternates, and starts with sliding."""
     mask_documents: bool = False
     """Packed documents do not see each other, and each starts at position 0."""
 
@@ -96,9 +125,14 @@ class Shape(Section):
     swiglu_limit: NonNegativeFloat = 0.0
     """The clamp of GPT-OSS's SwiGLU in the routed experts. 0 is plain SwiGLU."""
 
+    scale_qkv_init: bool = False
+    """Attention's input projections start smaller in deeper layers, as its output projection does."""
+    scale_expert_gate_init: bool = False
+    """So do the routed experts' gate projections."""
+
     @property
     def kv_heads(self) -> int:
-        return self.n_kv_heads or self.n_heads
+        return self.n_heads if self.kv_lora_rank else self.n_kv_heads or self.n_heads
 
     @property
     def qk_width(self) -> int:
@@ -119,19 +153,59 @@ class Shape(Section):
         return 2 if self.score_func == "sigmoid" else 1
 
     @property
-    def moe_layers(self) -> range:
-        return range(self.n_dense_layers, self.n_layers) if self.num_experts else range(0)
+    def moe_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if self.feed_forward_of(layer) == "moe"]
+
+    def mixer_of(self, layer: int) -> str:
+        return _in_pattern(self.mixers or ["attention"], layer)
+
+    def feed_forward_of(self, layer: int) -> str:
+        if self.feed_forwards:
+            return _in_pattern(self.feed_forwards, layer)
+        return "moe" if self.num_experts and layer >= self.n_dense_layers else "dense"
 
     def window(self, layer: int) -> int:
-        return self.sliding_window if layer % 2 == 0 else 0
+        slides = _in_pattern(self.layer_types or ["sliding", "full"], layer) == "sliding"
+        return self.sliding_window if slides else 0
 
-    def differences(self, other: "Shape") -> dict[str, tuple[Any, Any]]:
-        """The fields that make the two compute different things, with both values."""
+    def parts(self) -> Iterator[tuple[str, plugins.Registry, str]]:
+        """Yield each key that names a part, with its registry and that name."""
+        yield from (("mixers", plugins.MIXERS, name) for name in self.mixers)
+        yield from (("feed_forwards", plugins.FEED_FORWARDS, name) for name in self.feed_forwards)
+        yield "norm", plugins.NORMS, self.norm
+        yield "router", plugins.ROUTERS, self.router
+
+    def missing_parts(self) -> list[str]:
+        """Describe each part that is named here and that nothing has registered."""
+        problems = []
+        for key, registry, name in self.parts():
+            try:
+                registry.spelling(name)
+            except ValueError as error:
+                problems.append(f"model.args.{key}: {error}.")
+        return list(dict.fromkeys(problems))
+
+    def unbuilt(self) -> list[str]:
+        """Describe each setting that asks for maths which such a model does not compute."""
+        if not self.kv_lora_rank or "attention" not in (self.mixers or ["attention"]):
+            return []
+        asked = {
+            "qk_norm = true": self.qk_norm,
+            f"n_kv_heads = {self.n_kv_heads}": self.n_kv_heads not in (None, self.n_heads),
+        }
+        return [f"latent attention has no {setting}" for setting, is_set in asked.items() if is_set]
+
+    def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
+        """Return the keys that make the two compute different things, with both values."""
         a, b = self._in_effect(), other._in_effect()
         return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
 
     def _in_effect(self) -> dict[str, Any]:
-        fields = self.model_dump() | {"n_kv_heads": self.kv_heads, "head_dim": self.qk_width}
+        """Spell the keys in one way, and leave out those that change nothing in a forward pass."""
+        fields = self.model_dump(exclude={"scale_qkv_init", "scale_expert_gate_init"})
+        fields |= {"n_kv_heads": self.kv_heads, "head_dim": self.qk_width} | self._patterns()
+        if self.unbuilt():
+            fields["qk_norm"] = False
         if len(self.moe_layers) == self.n_layers:
             del fields["hidden_dim"]
         if self.num_limited_groups == self.num_expert_groups:
@@ -139,6 +213,23 @@ class Shape(Section):
         if not self.num_experts:
             del fields["top_k"], fields["moe_inter_dim"], fields["route_norm"]
         return fields
+
+    def _patterns(self) -> dict[str, Any]:
+        """Write each pattern out for every layer, or as empty if the other keys can say the same."""
+        layers = range(self.n_layers)
+        mixers = [self.mixer_of(layer) for layer in layers]
+        ffns = [self.feed_forward_of(layer) for layer in layers]
+        types = ["sliding" if self.window(layer) else "full" for layer in layers]
+        alternating = [_in_pattern(["sliding", "full"], layer) for layer in layers]
+        dense = ffns.count("dense")
+        dense_layers_lead = ffns == ["dense"] * dense + ["moe"] * (self.n_layers - dense)
+        return {
+            "mixers": [] if set(mixers) == {"attention"} else mixers,
+            "feed_forwards": [] if dense_layers_lead else ffns,
+            "n_dense_layers": dense if dense_layers_lead and self.num_experts else 0,
+            "layer_types": [] if types == alternating or "sliding" not in types else types,
+            "sliding_window": self.sliding_window if "sliding" in types else 0,
+        }
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -160,11 +251,27 @@ class Shape(Section):
                 "dense layers need a positive hidden_dim",
             ),
             (
+                self.sliding_window or "sliding" not in self.layer_types,
+                'layer_types has "sliding", which needs a positive sliding_window',
+            ),
+            (
+                not (self.feed_forwards and self.n_dense_layers),
+                "feed_forwards and n_dense_layers both place the dense layers. Remove one",
+            ),
+            *(
+                (
+                    len(getattr(self, key)) <= self.n_layers,
+                    f"{key} is longer than n_layers = {{n_layers}}. Shorten it",
+                )
+                for key in ("mixers", "feed_forwards", "layer_types")
+            ),
+            (
                 self.low_freq_factor < self.high_freq_factor and self.beta_slow < self.beta_fast,
                 "low_freq_factor and beta_slow should be below high_freq_factor and beta_fast",
             ),
         ]
         if self.moe_layers:
+            rules += [(self.num_experts, 'feed_forwards has "moe", which needs num_experts')]
             group = self.num_experts // self.num_expert_groups
             limited = self.num_limited_groups < self.num_expert_groups
             rules += [
@@ -195,3 +302,7 @@ class Shape(Section):
             if not holds:
                 raise ValueError(message.format(**self.model_dump()))
         return self
+
+
+def _in_pattern(pattern: Sequence[str], layer: int) -> str:
+    return pattern[layer % len(pattern)]

@@ -2,10 +2,8 @@ import json
 
 import pytest
 
-from tests.support.models import parity_shape
-from titanlite.config.schema import Model
+from tests.support.models import model_of, parity_config
 from titanlite.errors import UserError
-from titanlite.models import resolve
 from titanlite.nn.cost import cost
 
 
@@ -23,7 +21,7 @@ from titanlite.nn.cost import cost
     ],
 )
 def test_a_flavor_has_its_published_parameter_count(name, flavor, parameters):
-    shape = resolve(Model(name=name, flavor=flavor))[1]
+    shape = model_of(name=name, flavor=flavor)[1]
     assert cost(shape, 1).parameters == parameters
     assert shape.mask_documents == (name == "deepseek_v3")
 
@@ -31,7 +29,7 @@ def test_a_flavor_has_its_published_parameter_count(name, flavor, parameters):
 @pytest.mark.parametrize("suffix", ["", "_flex", "_flex_attn", "_varlen"])
 @pytest.mark.parametrize("name", ["llama3", "deepseek_v3", "gpt_oss"])
 def test_a_suffix_masks_documents(name, suffix):
-    assert resolve(Model(name=name, flavor="debugmodel" + suffix))[1].mask_documents == bool(suffix)
+    assert model_of(name=name, flavor="debugmodel" + suffix)[1].mask_documents == bool(suffix)
 
 
 @pytest.mark.parametrize(
@@ -54,18 +52,18 @@ def test_a_suffix_masks_documents(name, suffix):
 )
 def test_a_bad_override_is_named(name, args, message):
     with pytest.raises(UserError, match=message):
-        resolve(Model(name=name, flavor="tiny", args=args))
+        model_of(name=name, flavor="tiny", args=args)
 
 
 def config_folder(folder, case, **changes):
-    family, shape = parity_shape(case)
+    family, shape = parity_config(case)
     (folder / "config.json").write_text(json.dumps(family.to_hf(shape) | changes))
     return family.name, str(folder)
 
 
 def test_overrides_apply_to_a_hugging_face_config(tmp_path):
     name, flavor = config_folder(tmp_path, "gpt_oss")
-    shape = resolve(Model(name=name, flavor=flavor, args={"n_layers": 5}))[1]
+    shape = model_of(name=name, flavor=flavor, args={"n_layers": 5})[1]
     assert (shape.n_layers, shape.num_experts) == (5, 12)
 
 
@@ -77,10 +75,10 @@ def test_overrides_apply_to_a_hugging_face_config(tmp_path):
         ("llama", {"model_type": "bert"}),
         ("deepseek_v2", {"norm_topk_prob": True}),
         ("deepseek_v3", {"rope_interleave": False}),
-        ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("gpt_oss", {"layer_types": ["full_attention", "linear_attention"]}),
     ],
 )
 def test_a_config_that_the_decoder_cannot_compute_is_refused_by_key(case, changes, tmp_path):
     name, flavor = config_folder(tmp_path, case, **changes)
     with pytest.raises(UserError, match=next(iter(changes))):
-        resolve(Model(name=name, flavor=flavor))
+        model_of(name=name, flavor=flavor)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 from tests.support.jobs import relative_gap
-from tests.support.models import PARITY, parity_shape, random_model, random_tokens
+from tests.support.models import PARITY, parity_config, random_model, random_tokens
 from titanlite.models import read_hf_config
 from titanlite.models.family import find_rule
 from titanlite.nn.cost import cost
@@ -32,7 +32,7 @@ def their_config(family, shape):
 @pytest.mark.parametrize("seq", [12, 40], ids=["below_original_length", "above"])
 @pytest.mark.parametrize("case", PARITY)
 def test_logits_and_every_gradient_match_transformers(case, seq):
-    family, shape = parity_shape(case)
+    family, shape = parity_config(case)
     ours = random_model(case)
     theirs = transformers.AutoModelForCausalLM.from_config(
         their_config(family, shape), attn_implementation="eager", experts_implementation="eager"
@@ -70,7 +70,7 @@ def test_logits_and_every_gradient_match_transformers(case, seq):
         ("gpt_oss", {"sliding_window": 6}),
     ],
 )
-def test_the_parity_shapes_really_use_each_feature(case, change):
+def test_the_parity_configs_really_use_each_feature(case, change):
     tokens = random_tokens(2, 12)
     assert relative_gap(random_model(case, **change)(tokens), random_model(case)(tokens)) > 1e-3
 
@@ -78,7 +78,7 @@ def test_the_parity_shapes_really_use_each_feature(case, change):
 @pytest.mark.parametrize("spelling", ["rope_parameters", "rope_type", "type"])
 @pytest.mark.parametrize("case", PARITY)
 def test_a_config_that_transformers_saved_gives_the_same_shape(case, spelling, tmp_path):
-    family, shape = parity_shape(case)
+    family, shape = parity_config(case)
     their_config(family, shape).save_pretrained(tmp_path)
     file = tmp_path / "config.json"
     if spelling != "rope_parameters":

@@ -1,52 +1,76 @@
-"""The model families, one file each, and the way from a [model] section to a shape."""
+"""The model families, one file each, and the way from a [model] section to a model's config."""
 
 import re
 from pathlib import Path
 
 import pydantic
 
-from titanlite import hub
+from titanlite import hub, plugins
 from titanlite.config import keys
 from titanlite.config.load import explain, read_json
-from titanlite.config.schema import Model
+from titanlite.config.schema import Config, Model
 from titanlite.errors import UserError, did_you_mean
 from titanlite.models import deepseek_v3, gpt_oss, hf, llama3, qwen3
 from titanlite.models.family import Family, Json
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 FAMILIES = {module.FAMILY.name: module.FAMILY for module in (llama3, deepseek_v3, gpt_oss, qwen3)}
 MASKING_SUFFIX = re.compile(r"_(flex|varlen)(_attn)?$")
 
 
-def resolve(model: Model) -> tuple[Family, Shape]:
-    """Return the family and the shape that `model` describes, overrides included."""
-    family = FAMILIES.get(model.name.lower())
+def resolve(config: Config, allow_unbuilt: bool = False) -> tuple[Family, ModelConfig]:
+    """Return the family and the model that the [model] section describes, overrides included.
+
+    `allow_unbuilt` lets a saved run go on with settings that the model ignores.
+    """
+    section = config.model
+    family = FAMILIES.get(section.name.lower())
     if family is None:
         raise UserError(
-            f"model.name = {model.name!r} is not a family.{did_you_mean(model.name, FAMILIES)} "
-            f"The families are {', '.join(FAMILIES)}."
+            f"model.name = {section.name!r} is not a family.{did_you_mean(section.name, FAMILIES)} "
+            f"The families are {', '.join(FAMILIES)}. {plugins.HINT}"
         )
-    presets = {name.lower(): shape for name, shape in family.flavors.items()}
-    preset, masked = MASKING_SUFFIX.subn("", model.flavor.lower())
+    model = _override(family, _flavor_fields(family, section), section.args)
+    if missing := model.missing_parts():
+        raise UserError("\n".join(missing))
+    if (unbuilt := model.unbuilt()) and not allow_unbuilt:
+        raise UserError(f"{', and '.join(unbuilt)}. Remove that, or set kv_lora_rank = 0.")
+    model = model.model_copy(update={"settings": _settings_of_parts(model, config)})
+    if model.mixers:  # This import loads PyTorch, which `--help` and most configs do without.
+        from titanlite.nn.mixer import check_handled_keys
+
+        check_handled_keys(model)
+    return family, model
+
+
+def _flavor_fields(family: Family, section: Model) -> Json:
+    presets = {name.lower(): model for name, model in family.flavors.items()}
+    preset, masked = MASKING_SUFFIX.subn("", section.flavor.lower())
     if preset in presets:
-        fields = presets[preset].model_dump() | ({"mask_documents": True} if masked else {})
-    elif (path := Path(model.flavor).expanduser()).exists() or hub.is_hub_name(model.flavor):
-        found, shape = read_hf_config(path if path.exists() else hub.model_config(model.flavor))
-        if found is not family:
-            raise UserError(
-                f"model.flavor = {model.flavor!r} is a {found.name} model, but model.name is "
-                f"{model.name!r}. Set model.name = {found.name!r}."
-            )
-        fields = shape.model_dump()
-    else:
+        return presets[preset].model_dump() | ({"mask_documents": True} if masked else {})
+    path = Path(section.flavor).expanduser()
+    if not path.exists() and not hub.is_hub_name(section.flavor):
         raise UserError(
-            f"model.flavor = {model.flavor!r} is neither a path nor a flavor of {family.name}. "
+            f"model.flavor = {section.flavor!r} is neither a path nor a flavor of {family.name}. "
             f"Its flavors are {', '.join(family.flavors)}."
         )
-    return family, _override(family, fields, model.args)
+    found, model = read_hf_config(path if path.exists() else hub.model_config(section.flavor))
+    if found is not family:
+        raise UserError(
+            f"model.flavor = {section.flavor!r} is a {found.name} model, but model.name is "
+            f"{section.name!r}. Set model.name = {found.name!r}."
+        )
+    return model.model_dump()
 
 
-def read_hf_config(path: Path) -> tuple[Family, Shape]:
+def _settings_of_parts(model: ModelConfig, config: Config) -> dict[str, Json]:
+    """Return the sections of the model's plug-in parts, which a checkpoint needs to rebuild it."""
+    parts = ((registry.kind, name) for _, registry, name in model.parts())
+    sections = [plugins.SECTION_OF_PART[part] for part in parts if part in plugins.SECTION_OF_PART]
+    return {name: getattr(config, name).model_dump(mode="json") for name in sections}
+
+
+def read_hf_config(path: Path) -> tuple[Family, ModelConfig]:
     """Read a Hugging Face config.json, or the one in a folder."""
     file = path / "config.json" if path.is_dir() else path
     config = read_json(file)
@@ -54,47 +78,61 @@ def read_hf_config(path: Path) -> tuple[Family, Shape]:
     family = known.get(str(config.get("model_type")))
     if family is None:
         raise UserError(
-            f"{file}: model_type is {config.get('model_type')!r}, not one of {', '.join(known)}."
+            f"{file}: model_type is {config.get('model_type')!r}, not one of {', '.join(known)}. "
+            f"{plugins.HINT}"
         )
     try:
-        return family, make_shape(family.from_hf(config), "")
+        return family, make_model_config(family.from_hf(config), "")
     except KeyError as error:
         raise UserError(f"{file} has no {error}. Add it.") from None
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
 
 
-def make_shape(fields: Json, prefix: str) -> Shape:
+def make_model_config(fields: Json, prefix: str) -> ModelConfig:
+    """Check `fields`. An error puts `prefix` before each key that it names."""
     try:
-        return Shape.model_validate(fields)
+        return ModelConfig.model_validate(fields)
     except pydantic.ValidationError as error:
-        lines = [
-            f"{prefix}{e['loc'][0]} = {e['input']!r}: {explain(e)}"
-            if e["loc"]
-            else f"{prefix.rstrip('.') or 'the shape'}: {explain(e)}"
-            for e in error.errors()
-        ]
+        lines = []
+        for problem in error.errors():
+            if problem["loc"]:
+                subject = f"{prefix}{problem['loc'][0]} = {problem['input']!r}"
+            else:
+                subject = prefix.rstrip(".") or "the model"
+            lines.append(f"{subject}: {explain(problem)}")
         raise UserError("\n".join(lines)) from None
 
 
-def _override(family: Family, fields: Json, args: Json) -> Shape:
+def _override(family: Family, fields: Json, args: Json) -> ModelConfig:
     if unknown := [name for name in args if name not in family.args]:
         lines = [
             f"{family.name} has no model.args.{n}.{did_you_mean(n, family.args)}" for n in unknown
         ]
         raise UserError("\n".join([*lines, f"It has {', '.join(sorted(family.args))}."]))
-    typed = {n: keys.coerce(v, Shape.model_fields[n].annotation, False) for n, v in args.items()}
-    shape = make_shape(fields | typed, "model.args.")
-    scaling = {
-        "none": set(),
-        "llama3": hf.ROPE_ARGS["llama3"],
-        "yarn": hf.ROPE_ARGS["yarn"] | {"mscale"},
+    typed = {
+        name: keys.coerce(value, ModelConfig.model_fields[name].annotation, from_flag=False)
+        for name, value in args.items()
     }
-    unused = (scaling["llama3"] | scaling["yarn"]) - scaling[shape.rope_scaling]
-    if idle := [name for name in unused & set(args) if getattr(shape, name) != fields[name]]:
-        raise UserError(
-            f"model.args.{min(idle)} does nothing with rope_scaling = {shape.rope_scaling!r}. "
-            "Remove it, or change model.args.rope_scaling."
-        )
-    defaults = {name: Shape.model_fields[name].default for name in unused}
-    return shape.model_copy(update=defaults)
+    # A pattern of feed-forwards replaces the flavor's way of placing its dense layers.
+    replaced = {"n_dense_layers": 0} if typed.get("feed_forwards") else {}
+    model = make_model_config(fields | replaced | typed, "model.args.")
+    rope_args = hf.ROPE_ARGS | {"yarn": hf.ROPE_ARGS["yarn"] | {"mscale"}}
+    unused = (rope_args["llama3"] | rope_args["yarn"]) - rope_args[model.rope_scaling]
+    # This maps each key that has no effect to the setting that is the cause, and its value.
+    no_effect: dict[str, tuple[str, object]] = {
+        name: ("rope_scaling", model.rope_scaling) for name in unused
+    }
+    if model.sliding_window and model.layer_types and "sliding" not in model.layer_types:
+        no_effect["sliding_window"] = "layer_types", model.layer_types
+    if not model.moe_layers:
+        no_effect["router"] = "num_experts", model.num_experts
+    for name in sorted(no_effect.keys() & args.keys()):
+        if getattr(model, name) != fields[name]:
+            cause, value = no_effect[name]
+            raise UserError(
+                f"model.args.{name} does nothing with {cause} = {value!r}. "
+                f"Remove it, or change model.args.{cause}."
+            )
+    defaults = {name: ModelConfig.model_fields[name].default for name in unused}
+    return model.model_copy(update=defaults)

@@ -9,17 +9,17 @@ from typing import Any
 from titanlite.errors import UserError
 from titanlite.models import hf
 from titanlite.models.family import Family, Json
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 
-def _deepseek(**sizes: Any) -> Shape:
+def _deepseek(**sizes: Any) -> ModelConfig:
     common: Json = {
         "vocab_size": 102400,
         "kv_lora_rank": 512,
         "n_dense_layers": 1,
         "num_shared_experts": 2,
     }
-    return Shape(rope_scaling="yarn", rope_factor=40.0, **(common | sizes))
+    return ModelConfig(rope_scaling="yarn", rope_factor=40.0, **(common | sizes))
 
 
 FLAVORS = {
@@ -82,26 +82,26 @@ def from_hf(config: Json) -> Json:
     }
 
 
-def to_hf(shape: Shape) -> Json:
-    v3 = shape.score_func == "sigmoid"
+def to_hf(model: ModelConfig) -> Json:
+    v3 = model.score_func == "sigmoid"
     needed = ["kv_lora_rank"]
-    if shape.n_dense_layers < shape.n_layers:
+    if model.n_dense_layers < model.n_layers:
         needed += ["num_experts", "num_shared_experts"]
     for name in needed:
-        if not getattr(shape, name):
+        if not getattr(model, name):
             raise UserError(f"transformers' DeepSeek classes cannot express {name} = 0.")
     if not v3:
-        hf.require_whole_heads(shape, "DeepseekV2")
+        hf.require_whole_heads(model, "DeepseekV2")
     version = 3 if v3 else 2
-    method = "group_limited_greedy" if shape.num_expert_groups > 1 else "greedy"
-    return hf.write(shape, KEYS, f"DeepseekV{version}ForCausalLM", f"deepseek_v{version}") | {
-        "num_key_value_heads": shape.n_heads,
-        "q_lora_rank": shape.q_lora_rank or None,
-        "scoring_func": shape.score_func,
+    method = "group_limited_greedy" if model.num_expert_groups > 1 else "greedy"
+    return hf.write(model, KEYS, f"DeepseekV{version}ForCausalLM", f"deepseek_v{version}") | {
+        "num_key_value_heads": model.n_heads,
+        "q_lora_rank": model.q_lora_rank or None,
+        "scoring_func": model.score_func,
         "topk_method": "noaux_tc" if v3 else method,
-        "norm_topk_prob": v3 and shape.route_norm,
-        "n_group": shape.num_expert_groups,
-        "topk_group": shape.num_limited_groups,
+        "norm_topk_prob": v3 and model.route_norm,
+        "n_group": model.num_expert_groups,
+        "topk_group": model.num_limited_groups,
         "num_nextn_predict_layers": 0,
     }
 
@@ -127,5 +127,5 @@ FAMILY = Family(
         hf.in_layer("attention.kv_norm", "self_attn.kv_a_layernorm"),
         hf.in_layer("attention.wkv_b", "self_attn.kv_b_proj"),
     ],
-    has_balancing_bias=lambda shape: shape.score_func == "sigmoid",
+    has_balancing_bias=lambda model: model.score_func == "sigmoid",
 )

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 Json = dict[str, Any]
 
 
 class Rule(NamedTuple):
-    """One of our tensors, or all of one module's, in another format. `*` is the layer's number."""
+    """Where another format has one of our tensors, or one module's. `*` is the layer's number."""
 
     ours: str
     theirs: str | tuple[str, ...]
@@ -25,21 +25,21 @@ class Rule(NamedTuple):
 @dataclass(frozen=True)
 class Family:
     name: str
-    flavors: Mapping[str, Shape]
+    flavors: Mapping[str, ModelConfig]
     args: frozenset[str]
-    """The fields of `Shape` that [model.args] may change."""
+    """The fields of `ModelConfig` that [model.args] may change."""
     model_types: tuple[str, ...]
     """The values of `model_type` in a config.json that belong to this family."""
     from_hf: Callable[[Json], Json]
-    """From a config.json to the fields of a `Shape`."""
-    to_hf: Callable[[Shape], Json]
+    """It turns a config.json into the fields of a `ModelConfig`."""
+    to_hf: Callable[[ModelConfig], Json]
     rules: Sequence[Rule]
-    has_balancing_bias: Callable[[Shape], bool] = lambda shape: False
+    has_balancing_bias: Callable[[ModelConfig], bool] = lambda model: False
     """Whether the Hugging Face class has one. If not, the auxiliary loss balances by default."""
     torchtitan_rules: Sequence[Rule] = ()
-    """Where torchtitan's checkpoints differ from ours."""
+    """The rules for the tensors that torchtitan's checkpoints hold differently from ours."""
     torchtitan_paired: tuple[str, ...] = ()
-    """Weights in which torchtitan keeps each rotary pair side by side, and we half a head apart."""
+    """The weights whose rotary pairs are adjacent in torchtitan, and half a head apart here."""
 
 
 def find_rule(rules: Sequence[Rule], name: str) -> Rule | None:
@@ -49,7 +49,6 @@ def find_rule(rules: Sequence[Rule], name: str) -> Rule | None:
         if match := re.fullmatch(pattern, name):
             layer, leaf = match.groupdict().get("layer", ""), match["leaf"] or ""
             names = (rule.theirs,) if isinstance(rule.theirs, str) else rule.theirs
-            return rule._replace(
-                ours=name, theirs=tuple(n.replace("*", layer) + leaf for n in names)
-            )
+            theirs = tuple(each.replace("*", layer) + leaf for each in names)
+            return rule._replace(ours=name, theirs=theirs)
     return None

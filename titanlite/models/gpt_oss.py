@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from titanlite.errors import UserError
 from titanlite.models import hf
 from titanlite.models.family import Family, Json, Rule
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 _20B = {
     "vocab_size": 201088,
@@ -24,11 +25,17 @@ _20B = {
     "moe_inter_dim": 2880,
     "swiglu_limit": 7.0,
 }
-ALWAYS = {"sinks": True, "moe_bias": True, "route_norm": True}
+ALWAYS = {
+    "sinks": True,
+    "moe_bias": True,
+    "route_norm": True,
+    "scale_qkv_init": True,
+    "scale_expert_gate_init": True,
+}
 
 
-def _gpt_oss(**changes: Any) -> Shape:
-    return Shape.model_validate(_20B | ALWAYS | changes)
+def _gpt_oss(**changes: Any) -> ModelConfig:
+    return ModelConfig.model_validate(_20B | ALWAYS | changes)
 
 
 FLAVORS = {
@@ -48,7 +55,7 @@ KEYS = {
     "top_k": "num_experts_per_tok",
     "moe_inter_dim": "intermediate_size",
 }
-# What transformers' class assumes where a config.json is silent.
+# transformers' class assumes these where a config.json leaves them out.
 DEFAULTS = {"attention_bias": True, "rms_norm_eps": 1e-5, "rope_theta": 150000.0}
 DEFAULT_ROPE = {
     "rope_type": "yarn",
@@ -58,38 +65,44 @@ DEFAULT_ROPE = {
 }
 
 
-def _layer_types(layers: int, window: int) -> list[str]:
-    return [
-        "sliding_attention" if window and i % 2 == 0 else "full_attention" for i in range(layers)
-    ]
-
-
 def from_hf(config: Json) -> Json:
     config = DEFAULTS | config
     config["rope_parameters"] = config.get("rope_parameters") or DEFAULT_ROPE
-    layers, window = config["num_hidden_layers"], config.get("sliding_window", 128) or 0
-    if config.get("layer_types") == _layer_types(layers, 0):
-        window = 0
-    hf.require(config, "layer_types", _layer_types(layers, window))
     hf.require(config, "swiglu_alpha", 1.702)
-    extra = {"sliding_window": window, "swiglu_limit": config.get("swiglu_limit", 7.0)}
-    return hf.read(config, KEYS) | ALWAYS | extra
+    limit = {"swiglu_limit": config.get("swiglu_limit", 7.0)}
+    return hf.read(config, KEYS) | ALWAYS | _read_windows(config) | limit
 
 
-def to_hf(shape: Shape) -> Json:
-    return hf.write(shape, KEYS, "GptOssForCausalLM", "gpt_oss") | {
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.qk_width,
-        "sliding_window": shape.sliding_window or 128,
-        "layer_types": _layer_types(shape.n_layers, shape.sliding_window),
-        "swiglu_limit": shape.swiglu_limit or 7.0,
+def _read_windows(config: Json) -> Json:
+    layers, window = config["num_hidden_layers"], config.get("sliding_window", 128) or 0
+    alternating = ["full" if layer % 2 else "sliding" for layer in range(layers)]
+    types = [
+        str(name).removesuffix("_attention") for name in config.get("layer_types") or alternating
+    ]
+    if len(types) != layers:
+        raise UserError(f"layer_types has {len(types)} entries, and there are {layers} layers.")
+    if set(types) == {"full"}:
+        return {"sliding_window": 0}
+    return {"sliding_window": window, "layer_types": [] if types == alternating else types}
+
+
+def to_hf(model: ModelConfig) -> Json:
+    return hf.write(model, KEYS, "GptOssForCausalLM", "gpt_oss") | {
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.qk_width,
+        "sliding_window": model.sliding_window or 128,
+        "layer_types": [
+            "sliding_attention" if model.window(layer) else "full_attention"
+            for layer in range(model.n_layers)
+        ],
+        "swiglu_limit": model.swiglu_limit or 7.0,
     }
 
 
 FAMILY = Family(
     name="gpt_oss",
     flavors=FLAVORS,
-    args=hf.COMMON_ARGS | {*KEYS, "sliding_window", "swiglu_limit"},
+    args=hf.COMMON_ARGS | {*KEYS, "swiglu_limit"},
     model_types=("gpt_oss",),
     from_hf=from_hf,
     to_hf=to_hf,

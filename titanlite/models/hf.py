@@ -5,7 +5,7 @@ from typing import Any
 
 from titanlite.errors import UserError
 from titanlite.models.family import Json, Rule
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 ROPE_ARGS = {
     "none": set(),
@@ -15,6 +15,8 @@ ROPE_ARGS = {
 COMMON_ARGS = frozenset(
     {"vocab_size", "dim", "n_layers", "n_heads", "norm_eps", "tie_embeddings", "attention_bias"}
     | {"mask_documents", "rope_theta", "rope_scaling", *ROPE_ARGS["llama3"], *ROPE_ARGS["yarn"]}
+    | {"hidden_dim", "sliding_window", "layer_types", "mixers", "feed_forwards", "norm", "router"}
+    | {"scale_qkv_init", "scale_expert_gate_init"}
 )
 
 _REQUIRED = {
@@ -66,12 +68,12 @@ def require(config: Json, key: str, *supported: Any) -> None:
         raise UserError(f"{key} = {config[key]!r} is not supported. It should be {supported[0]!r}.")
 
 
-def require_whole_heads(shape: Shape, architecture: str) -> None:
-    """Some classes insist that n_heads divides dim, even when a head's width is given."""
-    if shape.dim % shape.n_heads:
+def require_whole_heads(model: ModelConfig, architecture: str) -> None:
+    """Refuse an n_heads that does not divide dim, as some classes do even with a head_dim."""
+    if model.dim % model.n_heads:
         raise UserError(
-            f"transformers' {architecture} cannot express n_heads = {shape.n_heads}, which does "
-            f"not divide dim = {shape.dim}."
+            f"transformers' {architecture} cannot express n_heads = {model.n_heads}, which does "
+            f"not divide dim = {model.dim}."
         )
 
 
@@ -87,27 +89,27 @@ def read(config: Json, keys: Mapping[str, str]) -> Json:
     return fields | _read_rope(config)
 
 
-def write(shape: Shape, keys: Mapping[str, str], architecture: str, model_type: str) -> Json:
-    stretched = shape.rope_scaling != "none"
-    rope: Json = {_ROPE_KEYS[f]: getattr(shape, f) for f in sorted(ROPE_ARGS[shape.rope_scaling])}
-    if shape.rope_scaling == "yarn" and shape.mscale:
-        rope |= {"mscale": shape.mscale, "mscale_all_dim": shape.mscale}
+def write(model: ModelConfig, keys: Mapping[str, str], architecture: str, model_type: str) -> Json:
+    rope: Json = {_ROPE_KEYS[f]: getattr(model, f) for f in sorted(ROPE_ARGS[model.rope_scaling])}
+    if model.rope_scaling == "yarn" and model.mscale:
+        rope |= {"mscale": model.mscale, "mscale_all_dim": model.mscale}
+    if model.rope_scaling == "none":
+        max_positions, rope_scaling = 131072, {"rope_type": "default"}
+    else:
+        max_positions = int(model.original_seq_len * model.rope_factor)
+        rope_scaling = {"rope_type": model.rope_scaling, **rope}
     return {
         "architectures": [architecture],
         "model_type": model_type,
-        **{theirs: getattr(shape, ours) for ours, theirs in (_REQUIRED | dict(keys)).items()},
+        **{theirs: getattr(model, ours) for ours, theirs in (_REQUIRED | dict(keys)).items()},
         "hidden_act": "silu",
-        "rms_norm_eps": shape.norm_eps,
-        "tie_word_embeddings": shape.tie_embeddings,
-        "attention_bias": shape.attention_bias,
-        "max_position_embeddings": int(shape.original_seq_len * shape.rope_factor)
-        if stretched
-        else 131072,
-        # The spelling from before transformers 5, which every version and server reads.
-        "rope_theta": shape.rope_theta,
-        "rope_scaling": {"rope_type": shape.rope_scaling, **rope}
-        if stretched
-        else {"rope_type": "default"},
+        "rms_norm_eps": model.norm_eps,
+        "tie_word_embeddings": model.tie_embeddings,
+        "attention_bias": model.attention_bias,
+        "max_position_embeddings": max_positions,
+        # This is the spelling from before transformers 5, which every version and server reads.
+        "rope_theta": model.rope_theta,
+        "rope_scaling": rope_scaling,
     }
 
 
@@ -122,9 +124,9 @@ def _read_rope(config: Json) -> Json:
     if kind == "default":
         return fields
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
-    fields |= {
-        f: rope[_ROPE_KEYS[f]] for f in ROPE_ARGS[kind] if rope.get(_ROPE_KEYS[f]) is not None
-    }
+    for name in ROPE_ARGS[kind]:
+        if (value := rope.get(_ROPE_KEYS[name])) is not None:
+            fields[name] = value
     fields["rope_factor"] = rope["factor"]
     if kind == "yarn" and rope.get("mscale_all_dim"):
         if "kv_lora_rank" not in config or rope.get("mscale") != rope["mscale_all_dim"]:

@@ -4,11 +4,11 @@ from typing import Any
 
 from titanlite.models import hf
 from titanlite.models.family import Family, Json
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 
-def _llama(vocab_size: int = 128256, **sizes: Any) -> Shape:
-    return Shape(
+def _llama(vocab_size: int = 128256, **sizes: Any) -> ModelConfig:
+    return ModelConfig(
         vocab_size=vocab_size,
         rope_theta=500000.0,
         rope_scaling="llama3",
@@ -34,16 +34,16 @@ def from_hf(config: Json) -> Json:
     return hf.read(config, KEYS) | heads
 
 
-def to_hf(shape: Shape) -> Json:
-    hf.require_whole_heads(shape, "Llama")
-    heads = {"num_key_value_heads": shape.kv_heads, "head_dim": shape.qk_width}
-    return hf.write(shape, KEYS, "LlamaForCausalLM", "llama") | heads
+def to_hf(model: ModelConfig) -> Json:
+    hf.require_whole_heads(model, "Llama")
+    heads = {"num_key_value_heads": model.kv_heads, "head_dim": model.qk_width}
+    return hf.write(model, KEYS, "LlamaForCausalLM", "llama") | heads
 
 
 FAMILY = Family(
     name="llama3",
     flavors=FLAVORS,
-    args=hf.COMMON_ARGS | {"hidden_dim", "n_kv_heads", "head_dim"},
+    args=hf.COMMON_ARGS | {"n_kv_heads", "head_dim"},
     model_types=("llama",),
     from_hf=from_hf,
     to_hf=to_hf,

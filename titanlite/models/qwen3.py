@@ -4,10 +4,10 @@ from typing import Any
 
 from titanlite.models import hf
 from titanlite.models.family import Family, Json
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 
-def _qwen(dim: int, layers: int, heads: int, **changes: Any) -> Shape:
+def _qwen(dim: int, layers: int, heads: int, **changes: Any) -> ModelConfig:
     common = {
         "vocab_size": 151936,
         "n_kv_heads": 8,
@@ -16,7 +16,7 @@ def _qwen(dim: int, layers: int, heads: int, **changes: Any) -> Shape:
         "rope_theta": 1e6,
     }
     sizes = {"dim": dim, "n_layers": layers, "n_heads": heads, "qk_norm": True}
-    return Shape.model_validate(common | sizes | changes)
+    return ModelConfig.model_validate(common | sizes | changes)
 
 
 def _experts(count: int, top_k: int, width: int) -> Json:
@@ -50,9 +50,12 @@ def from_hf(config: Json) -> Json:
     fields = {"n_kv_heads": config["num_key_value_heads"], "qk_norm": True}
     if config["model_type"] == "qwen3":
         return hf.read(config, DENSE_KEYS) | fields | {"head_dim": config.get("head_dim", 128)}
-    hf.require(config, "decoder_sparse_step", 1)
-    hf.require(config, "mlp_only_layers", [])
-    if "num_local_experts" in config:  # transformers 5's name for it
+    every, dense = config.get("decoder_sparse_step") or 1, config.get("mlp_only_layers") or []
+    layers = range(config["num_hidden_layers"])
+    kinds = ["dense" if layer in dense or (layer + 1) % every else "moe" for layer in layers]
+    if "dense" in kinds:
+        fields |= {"feed_forwards": kinds, "hidden_dim": config["intermediate_size"]}
+    if "num_local_experts" in config:  # This is transformers 5's name for num_experts.
         config = {"num_experts": config["num_local_experts"]} | config
     fields |= {
         "head_dim": config.get("head_dim"),
@@ -61,15 +64,14 @@ def from_hf(config: Json) -> Json:
     return hf.read(config, MOE_KEYS) | fields
 
 
-def to_hf(shape: Shape) -> Json:
-    heads = {"num_key_value_heads": shape.kv_heads, "head_dim": shape.qk_width}
-    if not shape.num_experts:
-        return hf.write(shape, DENSE_KEYS, "Qwen3ForCausalLM", "qwen3") | heads
-    return (
-        hf.write(shape, MOE_KEYS, "Qwen3MoeForCausalLM", "qwen3_moe")
-        | heads
-        | {"norm_topk_prob": shape.route_norm}
-    )
+def to_hf(model: ModelConfig) -> Json:
+    heads = {"num_key_value_heads": model.kv_heads, "head_dim": model.qk_width}
+    if not model.num_experts:
+        return hf.write(model, DENSE_KEYS, "Qwen3ForCausalLM", "qwen3") | heads
+    config = hf.write(model, MOE_KEYS, "Qwen3MoeForCausalLM", "qwen3_moe")
+    if dense := [layer for layer in range(model.n_layers) if layer not in model.moe_layers]:
+        config |= {"mlp_only_layers": dense, "intermediate_size": model.hidden_dim}
+    return config | heads | {"norm_topk_prob": model.route_norm}
 
 
 FAMILY = Family(

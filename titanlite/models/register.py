@@ -1,12 +1,13 @@
-"""Families from outside the package."""
+"""Registers model families from outside the package."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from titanlite import plugins
 from titanlite.errors import UserError
-from titanlite.models import FAMILIES, hf, make_shape
+from titanlite.models import FAMILIES, hf, make_model_config
 from titanlite.models.family import Family, Json, Rule
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 
 def register_family(
@@ -18,10 +19,10 @@ def register_family(
     to_hf: Callable[[Json], Json] = dict,
     hf_names: Mapping[str, str | tuple[str, ...]] | None = None,
 ) -> None:
-    """Make `model.name = name` work. Each flavor is a dict of the shape's fields.
+    """Make `model.name = name` work. Each flavor is a dict of `ModelConfig`'s fields.
 
     For Hugging Face import and export, give the class's `model_type`, functions between its
-    config.json and the shape's fields, and the tensor names that differ from Llama's.
+    config.json and those fields, and the tensor names that differ from Llama's.
     docs/models.md has an example.
     """
     if name.lower() in FAMILIES:
@@ -37,17 +38,30 @@ def register_family(
     FAMILIES[name.lower()] = Family(
         name=name.lower(),
         flavors={
-            flavor: make_shape(dict(fields), f"{name} {flavor}: ")
+            flavor: make_model_config(_with_init_keys(fields), f"{name} {flavor}: ")
             for flavor, fields in flavors.items()
         },
-        args=frozenset(Shape.model_fields),
+        args=frozenset(ModelConfig.model_fields) - {"settings"},
         model_types=(model_type,) if model_type else (),
-        from_hf=from_hf,
-        to_hf=lambda shape: {"model_type": model_type} | to_hf(shape.model_dump()),
+        from_hf=lambda config: _with_init_keys(from_hf(config)),
+        to_hf=lambda model: {"model_type": model_type} | to_hf(model.model_dump()),
         rules=[
             *(Rule(*pair) for pair in (hf_names or {}).items()),
             *hf.COMMON_RULES,
             *hf.SEPARATE_EXPERT_RULES,
         ],
-        has_balancing_bias=lambda shape: "layers.*.moe.router.expert_bias" in (hf_names or {}),
+        has_balancing_bias=lambda model: "layers.*.moe.router.expert_bias" in (hf_names or {}),
     )
+    plugins.note_registration("family", name.lower())
+
+
+def _with_init_keys(fields: Mapping[str, Any]) -> Json:
+    """Default to GPT-OSS's initialisation wherever a flavor has GPT-OSS's features.
+
+    Scripts written for release 0.1.0 rely on that. [model.args] changes only the keys that it names.
+    """
+    return {
+        "scale_qkv_init": bool(fields.get("sinks") and not fields.get("kv_lora_rank")),
+        "scale_expert_gate_init": bool(fields.get("swiglu_limit")),
+        **fields,
+    }

@@ -1,0 +1,13 @@
+"""The one way in which a module is changed from outside. Its name, weights and hooks stay."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def wrap(module: object, wrapper: Callable[..., Any], method: str = "forward") -> None:
+    """Make a call of `method` run `wrapper(inner, *args)`, where `inner` is the method as it was.
+
+    A later wrapper goes around an earlier one, and the module's hooks run around them all.
+    """
+    setattr(module, method, functools.partial(wrapper, getattr(module, method)))

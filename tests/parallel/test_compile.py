@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._dynamo.output_graph import OutputGraph
 
-from tests.support.jobs import flags, make_trainee, observe, random_batch, relative_gap
+from tests.support.jobs import flags, make_state, observe, random_batch, relative_gap
 from tests.support.memory import live_tensor_bytes
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, job
@@ -10,9 +10,9 @@ from titanlite import load_config
 from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
-from titanlite.ops.compiler import graphs_compiled
+from titanlite.runtime.device import determinism
 from titanlite.tools.generate import Generator, Sampling
-from titanlite.train.device import determinism
+from titanlite.torch_private import graphs_compiled
 from titanlite.train.step import train_step
 
 # This backend traces and partitions exactly as inductor does, and spares the C++ compiler's time.
@@ -38,13 +38,13 @@ def refuse_aliased_results(self, graph, *rest):
     return COMPILE_GRAPH(self, graph, *rest)
 
 
-def forget(trainee):
+def forget(state):
     torch.compiler.reset()
     OutputGraph.call_user_compiler = refuse_aliased_results
 
 
 def assert_same_gradients(actual, expected):
-    assert (actual.reports[0].counts == expected.reports[0].counts).all()
+    assert (actual.reports[0].expert_load == expected.reports[0].expert_load).all()
     for name, gradient in expected.gradients.items():
         assert relative_gap(actual.gradients[name], gradient) < 1e-5, name
 
@@ -78,9 +78,9 @@ def graphs_after_each_step(words):
     torch.compiler.reset()
     config = load_config(None, words)
     with determinism(config.debug):
-        trainee, before, counts = make_trainee(config), graphs_compiled(), []
+        state, before, counts = make_state(config), graphs_compiled(), []
         for step in range(4):
-            train_step(trainee, random_batch(config, trainee.world, step), 0.05, {})
+            train_step(state, random_batch(config, state.world, step), 0.05, {})
             counts.append(graphs_compiled() - before)
     return counts
 
@@ -97,7 +97,7 @@ def test_blocks_share_code_that_routing_and_documents_never_recompile():
 
 
 def test_generation_compiles_once_and_holds_the_same_memory_for_any_prompt():
-    model = Decoder(resolve(load_config(None, flags("gpt_oss")).model)[1]).requires_grad_(False)
+    model = Decoder(resolve(load_config(None, flags("gpt_oss")))[1]).requires_grad_(False)
     initialize(model, 1, torch.device("cpu"))
     torch.compiler.reset()
     before = graphs_compiled()

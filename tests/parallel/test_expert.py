@@ -10,7 +10,7 @@ from tests.support.jobs import (
     MOE_FAMILIES,
     assert_same_training,
     flags,
-    make_trainee,
+    make_state,
     observe,
     random_batch,
 )
@@ -18,8 +18,10 @@ from tests.support.operators import Descending, StrictGroupedMm
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.models import resolve
+from titanlite.nn.context import ForwardContext
+from titanlite.ops.backends import Kernels
 from titanlite.parallel.exchange import collectives
-from titanlite.parallel.expert import AllToAll, visit_chance
+from titanlite.parallel.expert_parallel import AllToAllDispatcher, visit_chance
 from titanlite.train.step import forward_backward
 
 ALL_TO_ALL = collectives.all_to_all_single.default
@@ -81,9 +83,9 @@ def test_accumulated_steps_repeat_bit_for_bit_in_every_checkpointing_mode(
         assert_same_bits(observe(4, [*words, *recompute(mode)], 1), first)
 
 
-def collapse(trainee):
-    for router in trainee.model.routers.values():
-        router.expert_bias[: router.shape.top_k] = 100
+def collapse(state):
+    for router in state.model.routers.values():
+        router.expert_bias[: router.config.top_k] = 100
 
 
 @pytest.mark.parametrize("dispatch", ["static", "exact"])
@@ -93,16 +95,16 @@ def test_a_collapsed_router_leaves_ranks_with_no_token_and_the_gradients_right(
 ):
     more = (f"--model.args.top_k={top_k}", *PENALTIES)
     actual = observe(4, flags(family, *more, *split(4, dispatch)), 2, collapse)
-    assert not actual.reports[0].counts[:, top_k:].any()
+    assert not actual.reports[0].expert_load[:, top_k:].any()
     assert_same_training(actual, alone(family, *more, prepare=collapse))
 
 
 def gradients_with_cudas_garbage(words, exact):
     config = load_config(None, words)
-    trainee = make_trainee(config)
-    collapse(trainee)
+    state = make_state(config)
+    collapse(state)
     with StrictGroupedMm():
-        return forward_backward(trainee, random_batch(config, trainee.world, 1), {}, exact).read()
+        return forward_backward(state, random_batch(config, state.world, 1), {}, exact).read()
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -135,12 +137,14 @@ class Traffic(Descending):
 def traffic(words):
     """The events of one pass, and how often it copied to the host."""
     config = load_config(None, words)
-    trainee = make_trainee(config)
-    batch = random_batch(config, trainee.world, 1)
+    state = make_state(config)
+    batch = random_batch(config, state.world, 1)
+    # In a first pass the ranks also agree on the names of their metrics, over the CPU's group.
+    forward_backward(state, batch, {}, state.dispatch.exact)
     copies = []
     counting = mock.patch.object(torch.Tensor, "cpu", lambda t: copies.append(t.shape) or t)
     with Traffic() as seen, counting:
-        forward_backward(trainee, batch, {}, trainee.dispatch.exact)
+        forward_backward(state, batch, {}, state.dispatch.exact)
     return seen.events, len(copies)
 
 
@@ -176,7 +180,7 @@ def test_shared_experts_compute_between_the_send_and_the_wait(dispatch):
 
 def dispatcher(factor):
     """Four experts a rank, and a token on a given rank half of the time."""
-    return AllToAll(
+    return AllToAllDispatcher(
         dist.group.WORLD.group_name, dist.get_world_size(), dist.get_rank(), 4, 0.5, factor
     )
 
@@ -185,8 +189,10 @@ def arrivals(ids, exact, factor=2.0):
     """Token t of rank r is the number 10 r + t + 1. Returns the tokens that experts here get."""
     x = torch.arange(1.0, len(ids) + 1)[:, None] + 10 * dist.get_rank()
     ids = torch.tensor(ids)
-    got = dispatcher(factor).dispatch(x, ids, torch.ones(ids.shape), exact).arrive()
-    return got.x[(got.ids < 4).any(1), 0].tolist(), len(got.x), bool(got.overflow)
+    context = ForwardContext(Kernels(0, ""), exact_dispatch=exact)
+    got = dispatcher(factor).dispatch(x, ids, torch.ones(ids.shape), context).wait()
+    overflow = context.outputs.stats["overflow"]
+    return got.x[(got.ids < 4).any(1), 0].tolist(), len(got.x), bool(overflow)
 
 
 @pytest.mark.parametrize(("exact", "rows"), [(True, [4, 4]), (False, [6, 6])])
@@ -218,7 +224,7 @@ def test_too_many_pairs_raise_the_flag_although_the_rows_fit(exact):
 )
 def test_the_expected_load_is_near_what_random_scores_give(flavor, peers, within):
     words = ["--model.name=deepseek_v3", f"--model.flavor={flavor}"]
-    shape = resolve(load_config(None, words).model)[1]
+    shape = resolve(load_config(None, words))[1]
     scores = torch.rand(4096, shape.num_experts, generator=torch.Generator().manual_seed(0))
     groups = shape.num_expert_groups, shape.num_limited_groups, shape.group_top
     ranks = (
@@ -232,8 +238,8 @@ def test_the_expected_load_is_near_what_random_scores_give(flavor, peers, within
 
 def compiled_and_eager_gradients():
     def layer(x, ids, scores):
-        sent = way.dispatch(x, ids, scores, False)
-        got = sent.arrive()
+        sent = way.dispatch(x, ids, scores, ForwardContext(Kernels(0, "")))
+        got = sent.wait()
         return sent.combine(got.x * (got.scores * (got.ids < 4)).sum(1, keepdim=True))
 
     torch.manual_seed(dist.get_rank())

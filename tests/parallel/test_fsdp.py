@@ -34,8 +34,8 @@ def test_every_checkpointing_mode_gives_the_same_bits(family, ranks):
     expected = observe(ranks, flags(family), steps=1)
     for mode, words in RECOMPUTE.items():
         actual = observe(ranks, flags(family, *words), steps=1)
-        assert (actual.reports[0].counts == expected.reports[0].counts).all()
-        assert (actual.reports[0].counts.sum(1) == 8 * 16 * 2).all()
+        assert (actual.reports[0].expert_load == expected.reports[0].expert_load).all()
+        assert (actual.reports[0].expert_load.sum(1) == 8 * 16 * 2).all()
         for name, gradient in expected.gradients.items():
             assert torch.equal(actual.gradients[name], gradient), (mode, name)
 

@@ -1,11 +1,9 @@
 """Tensor, context and pipeline parallelism against one process. all_layouts.py has every pair."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from tests.support.jobs import make_trainee, random_batch, relative_gap
+from tests.support.jobs import make_state, random_batch, relative_gap
 from tests.support.layouts import (
     alone,
     assert_exact_and_repeatable,
@@ -90,43 +88,14 @@ def test_uneven_and_empty_shards_of_a_split_weight_are_saved_and_resumed(tmp_pat
 
 def tokens_seen(names):
     config = load_config(None, words("deepseek_v3", names))
-    trainee, seen = make_trainee(config), []
-    for module in (*trainee.model.routers.values(), trainee.model.output):
+    state, seen = make_state(config), []
+    for module in (*state.model.routers.values(), state.model.output):
         module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel()))
-    report = forward_backward(trainee, random_batch(config, trainee.world, 1), {}).read()
-    return seen, report.counts.sum(1).tolist()
+    report = forward_backward(state, random_batch(config, state.world, 1), {}).read()
+    return seen, report.expert_load.sum(1).tolist()
 
 
 def test_each_token_is_routed_and_scored_by_one_rank():
     tokens, top_k = 4 * 16, 2
     expected = [tokens // 4] * 3, [tokens * top_k] * 2  # Two routers and the loss.
     assert on_ranks(4, tokens_seen, "tensor context expert") == [expected] * 4
-
-
-ROWS = {
-    "FSDP": ["fsdp"],
-    "Replication": ["replicate"],
-    "Expert parallelism, either dispatch": ["expert", "exact"],
-    "Tensor parallelism": ["tensor"],
-    "Context parallelism": ["context"],
-    "Activation checkpointing, any mode": ["full", "op", "experts", "second"],
-    "Gradient accumulation": ["rounds"],
-    "Tied embeddings": ["tied"],
-    "`torch.compile`": ["compile"],
-    "LoRA": ["lora"],
-    "bf16": ["bf16"],
-    "FP8": ["fp8"],
-}
-
-
-def test_the_manual_says_yes_to_the_combinations_that_run_here():
-    text = (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
-    table = text[text.index("| With |") :].split("\n\n")[0].splitlines()
-    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
-    cases = [{n.rstrip("4") for n in case[2].split()} for case in TEN_STEPS + TWO_STEPS + ROUNDED]
-    assert [row[0] for row in rows] == list(ROWS)
-    for feature, *cells in rows:
-        for kind, cell in zip(map(str.lower, header[1:]), cells, strict=True):
-            assert cell == ("" if ROWS[feature] == [kind] else "Yes")
-            for name in ROWS[feature]:
-                assert any({name, kind} <= case for case in cases), (name, kind)

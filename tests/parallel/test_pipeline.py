@@ -8,21 +8,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.jobs import make_trainee, metrics, observe, random_batch, relative_gap, whole
+from tests.support.jobs import make_state, metrics, observe, random_batch, relative_gap, whole
 from tests.support.layouts import P, fill_zeros, options, words
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, job
 from tests.support.saves import succeed, tensors
 from titanlite import load_config
 from titanlite.models import resolve
-from titanlite.nn.cost import layer_costs
-from titanlite.parallel.pipeline import balance
+from titanlite.nn.cost import cost
+from titanlite.parallel.pipeline import FLOPS_PER_BYTE, balance
 from titanlite.train.step import train_step
 
 
 def shape_of(family, flavor, layers):
     model = [f"--model.name={family}", f"--model.flavor={flavor}"]
-    return resolve(load_config(None, [*model, f"--model.args.n_layers={layers}"]).model)[1]
+    return resolve(load_config(None, [*model, f"--model.args.n_layers={layers}"]))[1]
 
 
 @pytest.mark.parametrize("tokens", [64, 8192])
@@ -30,8 +30,9 @@ def shape_of(family, flavor, layers):
     ("family", "flavor"), [("llama3", "8B"), ("gpt_oss", "20b"), ("deepseek_v3", "16B")]
 )
 def test_no_other_cut_has_a_cheaper_costliest_stage(family, flavor, tokens):
-    shape = shape_of(family, flavor, 12)
-    embedding, layers, loss = layer_costs(shape, 8192, tokens)
+    costs = cost(shape_of(family, flavor, 12), 8192)
+    embedding = 4 * costs.embedding_parameters * FLOPS_PER_BYTE // tokens
+    layers, loss = costs.layer_flops, costs.output_flops
 
     def costliest(ends):
         return max(
@@ -40,7 +41,7 @@ def test_no_other_cut_has_a_cheaper_costliest_stage(family, flavor, tokens):
         )
 
     for stages in (1, 2, 3, 5, 12):
-        cuts = balance(shape, 8192, tokens, stages)
+        cuts = balance(costs, tokens, stages)
         assert [layer for cut in cuts for layer in cut] == list(range(12))
         assert len(cuts) == stages and all(cuts)
         others = itertools.combinations(range(1, 12), stages - 1)
@@ -51,9 +52,9 @@ def test_no_other_cut_has_a_cheaper_costliest_stage(family, flavor, tokens):
 def test_the_loss_and_the_embedding_take_layers_from_their_stages():
     # A layer has 218M weights and, at this length, little attention. The output has 525M: 2.4
     # layers. For 128 tokens, writing the embedding's gradient takes as long as 3.7.
-    shape = shape_of("llama3", "8B", 30)
-    assert [len(cut) for cut in balance(shape, 128, 2**20, 4)] == [8, 8, 8, 6]
-    assert [len(cut) for cut in balance(shape, 128, 128, 4)] == [5, 9, 9, 7]
+    costs = cost(shape_of("llama3", "8B", 30), 128)
+    assert [len(cut) for cut in balance(costs, 2**20, 4)] == [8, 8, 8, 6]
+    assert [len(cut) for cut in balance(costs, 128, 4)] == [5, 9, 9, 7]
 
 
 def test_an_overflow_on_one_stage_replays_the_step_on_all():
@@ -64,21 +65,21 @@ def test_an_overflow_on_one_stage_replays_the_step_on_all():
     assert replayed.losses == exact.losses
     for ours, theirs in zip(replayed.reports, exact.reports, strict=True):
         assert np.array_equal(ours.checksums, theirs.checksums)
-        assert np.array_equal(ours.counts, theirs.counts)
+        assert np.array_equal(ours.expert_load, theirs.expert_load)
 
 
 def train_on(names, steps):
     """In a step numbered 0, the first stage gives NaN, which fills every buffer between stages."""
     config = load_config(None, words("gpt_oss", names))
-    trainee, skipped = make_trainee(config), []
-    if 0 in trainee.model.blocks:
-        trainee.model.blocks[0].ffn_norm.register_forward_hook(
+    state, skipped = make_state(config), []
+    if 0 in state.model.blocks:
+        state.model.blocks[0].ffn_norm.register_forward_hook(
             lambda _, args, out: out * math.nan if step == 0 else out
         )
     for step in steps:
-        report = train_step(trainee, random_batch(config, trainee.world, step), 1e-3, {})
+        report = train_step(state, random_batch(config, state.world, step), 1e-3, {})
         skipped.append(bool(report.skipped))
-    return skipped, {name: whole(tensor) for name, tensor in trainee.model.state_dict().items()}
+    return skipped, {name: whole(tensor) for name, tensor in state.model.state_dict().items()}
 
 
 @pytest.mark.parametrize("names", ["pipeline tied", "pipeline tied interleaved deep"])

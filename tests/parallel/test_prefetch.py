@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group as internals
 
-from tests.support.jobs import flags, make_trainee, random_batch
+from tests.support.jobs import flags, make_state, random_batch
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.train.step import forward_backward
+from titanlite.transforms.recompute import main_ffn
 
 MODES = {
     **{mode: [f"--activation_checkpoint.mode={mode}"] for mode in ("none", "full")},
@@ -26,9 +27,9 @@ MODES = {
 def record(words, plant):
     """Events are ("gather" or "free", the group's module, bytes), and one start of backward."""
     config = load_config(None, words)
-    trainee = make_trainee(config)
+    state = make_state(config)
     if plant:
-        plant(list(trainee.model.blocks.values()))
+        plant(list(state.model.blocks.values()))
     events, names = [], {}
     all_gather, to_sharded = internals.foreach_all_gather, internals.FSDPParamGroup._to_sharded
     unshard = internals.FSDPParamGroup.unshard
@@ -47,12 +48,12 @@ def record(words, plant):
             events.append(("free", names[id(group.fsdp_params)], 0))
         to_sharded(group)
 
-    trainee.model.register_forward_hook(lambda *_: events.append(("backward", "", 0)))
+    state.model.register_forward_hook(lambda *_: events.append(("backward", "", 0)))
     with (
         mock.patch.object(internals, "foreach_all_gather", gathering),
         mock.patch.multiple(internals.FSDPParamGroup, unshard=naming, _to_sharded=freeing),
     ):
-        forward_backward(trainee, random_batch(config, trainee.world, 1), {})
+        forward_backward(state, random_batch(config, state.world, 1), {})
     return events
 
 
@@ -101,17 +102,17 @@ def test_backward_gathers_each_group_once_in_order_and_memory_ignores_depth(fami
 
 def prefetch_the_layer_just_finished(blocks):
     for earlier, later in itertools.pairwise(blocks):
-        earlier.bulk.set_modules_to_backward_prefetch([later.bulk])
+        main_ffn(earlier).set_modules_to_backward_prefetch([main_ffn(later)])
 
 
 def forget_the_experts(blocks):
     for earlier, later in itertools.pairwise(blocks):
-        for module in (later, later.bulk):
+        for module in (later, main_ffn(later)):
             module.set_modules_to_backward_prefetch([earlier])
 
 
 def prefetch_everything(blocks):
-    every = [module for block in blocks[-2::-1] for module in (block, block.bulk)]
+    every = [module for block in blocks[-2::-1] for module in (block, main_ffn(block))]
     blocks[-1].set_modules_to_backward_prefetch(every)
 
 

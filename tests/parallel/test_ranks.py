@@ -14,9 +14,9 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import TEXT, command, job, train
 from titanlite.nn.attention import GroupedQueryAttention
 from titanlite.nn.decoder import Output
-from titanlite.parallel.world import Place, slurm_address
-from titanlite.tools import launch
-from titanlite.train.feed import Feed
+from titanlite.runtime.process_group import RankInfo, slurm_address
+from titanlite.tools import train as train_command
+from titanlite.train.batches import BatchSource
 
 
 @pytest.fixture
@@ -58,8 +58,8 @@ def train_with_rank_2_differing(run, what):
         if odd and what == "config":
             words.append("--optimizer.lr=0.5")
         if odd and what == "version":
-            older = launch.versions() | {"torch": "1.0"}
-            stack.enter_context(mock.patch.object(launch, "versions", lambda: older))
+            older = train_command.versions() | {"torch": "1.0"}
+            stack.enter_context(mock.patch.object(train_command, "versions", lambda: older))
         return command("train", *words)
 
 
@@ -92,7 +92,11 @@ def train_with_rank_1_slow(run, slow_parts, *more):
 
 @pytest.mark.parametrize(
     ("part", "experts"),
-    [((GroupedQueryAttention, "forward"), 1), ((Output, "forward"), 2), ((Feed, "batch"), 2)],
+    [
+        ((GroupedQueryAttention, "forward"), 1),
+        ((Output, "forward"), 2),
+        ((BatchSource, "batch"), 2),
+    ],
 )
 def test_metrics_name_the_slowest_rank(run, part, experts):
     on_ranks(2, train_with_rank_1_slow, run, [part], degree(experts), "--training.steps=2")
@@ -106,8 +110,8 @@ def train_with_a_signal_to_rank_1(run):
             os.kill(os.getpid(), signal.SIGUSR1)
         return original(feed, step)
 
-    original = Feed.batch
-    with mock.patch.object(Feed, "batch", batch):
+    original = BatchSource.batch
+    with mock.patch.object(BatchSource, "batch", batch):
         train(run, "--training.steps=100", "--checkpoint.enable", degree(2))
 
 
@@ -137,5 +141,7 @@ def test_slurms_variables_give_a_rank_its_place_and_the_first_node(nodes, first)
     slurm = {"STEP_NODELIST": nodes, "JOB_ID": "123456", "STEP_NUM_NODES": "2"}
     slurm |= {"STEP_NUM_TASKS": "16", "PROCID": "11", "LOCALID": "3"}
     with mock.patch.dict(os.environ, {f"SLURM_{k}": v for k, v in slurm.items()}, clear=True):
-        assert Place.from_environment() == Place(rank=11, ranks=16, local_rank=3, local_ranks=8)
+        assert RankInfo.from_environment() == RankInfo(
+            rank=11, ranks=16, local_rank=3, local_ranks=8
+        )
         assert slurm_address() == (first, "23456")

@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,11 +16,12 @@ from titanlite.errors import UserError
 from titanlite.models import resolve
 from titanlite.parallel.layout import plan_batching, plan_layout
 
-MANUAL = (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
+SCHEDULES = ["InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV", "GPipe", "LoopedBFS"]
 REFUSED = [
-    setting
-    for line in MANUAL[MANUAL.index("| Refused |") :].split("\n\n")[0].splitlines()
-    for setting in re.findall(r"`(\w+=[^`]+)`", line.split("|")[1])
+    *(f"pipeline_parallel_schedule={name}" for name in SCHEDULES),
+    "pipeline_parallel_schedule_csv=my.csv",
+    "pipeline_parallel_split_points=layers.1",
+    "expert_tensor_parallel_degree=2",
 ]
 
 
@@ -41,7 +40,7 @@ def suggestions(message):
 
 
 @pytest.mark.parametrize("setting", REFUSED)
-def test_what_the_manual_lists_as_refused_is_refused_by_name(tmp_path, setting):
+def test_a_torchtitan_setting_that_is_not_built_is_refused_by_name(tmp_path, setting):
     message = refusal(job(tmp_path / "run", *options("pipeline"), P + setting), 2)
     key, value = setting.split("=")
     assert f"parallelism.{key}" in message
@@ -77,7 +76,7 @@ def test_an_impossible_layout_is_refused_with_its_reason(tmp_path, ranks, names,
 
 def plan(words, ranks):
     config = load_config(None, words)
-    plan_batching(config, plan_layout(config, resolve(config.model)[1], ranks))
+    plan_batching(config, plan_layout(config, resolve(config)[1], ranks))
 
 
 @pytest.mark.parametrize(

@@ -22,11 +22,12 @@ from titanlite.cli import main
 from titanlite.config.schema import Comm
 from titanlite.errors import UserError
 from titanlite.nn.attention import GroupedQueryAttention
-from titanlite.parallel import watchdog
 from titanlite.parallel.layout import Layout
-from titanlite.parallel.sockets import make_room_for
-from titanlite.parallel.world import Place, World, process_group
-from titanlite.train.feed import Feed
+from titanlite.parallel.mesh import World
+from titanlite.runtime import watchdog
+from titanlite.runtime.process_group import RankInfo, process_group
+from titanlite.runtime.sockets import make_room_for
+from titanlite.train.batches import BatchSource
 
 TIMEOUT = 3
 
@@ -50,7 +51,7 @@ def dawdle():
 PLACES = {
     "step 2": (GroupedQueryAttention, "forward", 3),
     "save": (store, "save", 1),
-    "data": (Feed, "_open", 1),
+    "data": (BatchSource, "_open", 1),
 }
 
 
@@ -170,7 +171,7 @@ def sockets_of_a_job(rank, ranks, port, counts):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES="")
     os.environ.pop("TORCH_GLOO_LAZY_INIT", None)
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    with process_group(Place(rank, ranks, rank, ranks), Comm()):
+    with process_group(RankInfo(rank, ranks, rank, ranks), Comm()):
         world = World(Layout(shard=ranks, expert=2), torch.device("cpu"))
         with watchdog.Watchdog(world, 60):
             connections = psutil.Process().net_connections()

@@ -1,8 +1,5 @@
 """Collectives along a dimension, each with its gradient.
 
-PyTorch's functional collectives, which compile and can be kept by activation checkpointing, have
-no public name (2.11 to 2.14). They are named here and nowhere else.
-
 Each forward ends in a view, which is a new tensor. Compiled, PyTorch 2.11 drops the gradient of a
 Function's result that is also one of its intermediates, as after a `contiguous` with nothing to do.
 """
@@ -10,11 +7,12 @@ Function's result that is also one of its intermediates, as after a `contiguous`
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed._functional_collectives  # Registers the ops' fake kernels.
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-ops = torch.ops._c10d_functional
+from titanlite import torch_private
+
+ops = torch_private.functional_collectives()
 
 
 class Group(NamedTuple):
@@ -30,7 +28,7 @@ class Group(NamedTuple):
 
 
 def _join(stacked: Tensor, size: int, dim: int) -> Tensor:
-    """From the ranks' parts one after another to the same parts side by side along `dim`."""
+    """Put the ranks' parts, which come one after another, side by side along `dim`."""
     return stacked.unflatten(0, (size, -1)).movedim(0, dim).contiguous().flatten(dim, dim + 1)
 
 
@@ -96,6 +94,3 @@ def swap(x: Tensor, group: Group, split: int, join: int) -> Tensor:
 def total(x: Tensor, group: Group) -> Tensor:
     """Sum a tensor that needs no gradient."""
     return ops.wait_tensor(ops.all_reduce(x, "sum", group.name))
-
-
-SCATTER_OP = ops.reduce_scatter_tensor.default

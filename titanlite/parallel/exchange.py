@@ -28,7 +28,7 @@ def start_all_to_all(rows: Tensor, received: list[int], sent: list[int], group: 
     return collectives.all_to_all_single(rows.contiguous(), received, sent, group)
 
 
-# These two are custom ops so that checkpointing keeps their small results, and repeats neither.
+# These two are custom ops so that activation checkpointing can keep their results.
 @torch.library.custom_op("titanlite::exchange_sizes", mutates_args=())
 def exchange_sizes(sizes: Tensor, group: str) -> Tensor:
     """Swap the rows of [peers, n] and bring both to the host: exact dispatch's one read."""
@@ -51,6 +51,11 @@ def _(rows: Tensor, slots: Tensor, *_: Any) -> Tensor:
     return rows.new_empty(len(slots), rows.shape[1])
 
 
+def _for_first_input(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """The other inputs describe the route, and have no gradients."""
+    return gradient, *(None for _ in ctx.needs_input_grad[1:])
+
+
 class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, blank: Tensor | None, *route: Any) -> Tensor:
@@ -64,7 +69,7 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return bring_home(grad, *ctx.saved_tensors, *ctx.peers), *[None] * 7
+        return _for_first_input(ctx, bring_home(grad, *ctx.saved_tensors, *ctx.peers))
 
 
 class _Wait(torch.autograd.Function):
@@ -88,7 +93,7 @@ class _Collect(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sent, received, group = ctx.peers
         rows = start_all_to_all(grad.index_select(0, *ctx.saved_tensors), received, sent, group)
-        return collectives.wait_tensor(rows), *[None] * 6
+        return _for_first_input(ctx, collectives.wait_tensor(rows))
 
 
 def spread(x: Tensor, route: Route, blank: Tensor | None = None) -> Tensor:
@@ -106,4 +111,3 @@ def collect(rows: Tensor, route: Route) -> Tensor:
 
 
 SIZES_OP = torch.ops.titanlite.exchange_sizes.default
-TRANSFER_OPS = (collectives.all_to_all_single.default, torch.ops.titanlite.bring_home.default)

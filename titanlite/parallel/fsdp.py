@@ -8,6 +8,7 @@ graph, which it would break.
 import functools
 import itertools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,9 +23,13 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import Shard
 
+from titanlite import torch_private
+from titanlite.nn.block import Block
 from titanlite.nn.decoder import Decoder
+from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
-from titanlite.parallel.world import World
+from titanlite.transforms.recompute import main_ffn
+from titanlite.transforms.wrap import wrap
 
 log = logging.getLogger(__name__)
 
@@ -42,37 +47,47 @@ def apply_fsdp(
         offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
         reshard_after_forward=reshard,
     )
-    stages: list[list[Any]] = []
+    groups: list[list[Any]] = []
     for block in model.blocks.values():
-        if block.sparse:
+        inner = main_ffn(block)
+        if block.is_moe:
             mesh = world.expert_fsdp_mesh
-            shard(
-                block.bulk, mesh=mesh, shard_placement_fn=functools.partial(_expert_placement, mesh)
-            )
+            shard(inner, mesh=mesh, shard_placement_fn=functools.partial(_expert_placement, mesh))
         else:
-            shard(block.bulk)
-        register_fsdp_forward_method(block.bulk, "hold")
-        block.run = functools.partial(block.bulk.hold, block.run)
-        stages.append([shard(block), block.bulk])
+            shard(inner)
+        _hold_during(block, inner)
+        groups.append([shard(block), inner])
     # Tied weights stay in the root's group, which spans both of their uses.
     shard = functools.partial(shard, mesh=world.whole_fsdp_mesh)
-    if model.tok_embeddings is not None and not model.shape.tie_embeddings:
-        stages.insert(0, [shard(model.tok_embeddings)])
-    if model.output is not None and not model.shape.tie_embeddings:
+    if model.tok_embeddings is not None and not model.config.tie_embeddings:
+        groups.insert(0, [shard(model.tok_embeddings)])
+    if model.output is not None and not model.config.tie_embeddings:
         # Backward starts here, so freeing the output's weight would only mean gathering it again.
-        stages.append([shard(model.output, reshard_after_forward=False)])
-    shard(model, reshard_after_forward=False).set_modules_to_backward_prefetch(stages[-1])
+        groups.append([shard(model.output, reshard_after_forward=False)])
+    shard(model, reshard_after_forward=False).set_modules_to_backward_prefetch(groups[-1])
 
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # The loss is already divided by the global token count, so gradients are summed.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-    for earlier, later in itertools.pairwise(stages):
+    for earlier, later in itertools.pairwise(groups):
         earlier[0].set_modules_to_forward_prefetch(later)
-        # The inner group too: its default would guess from the order in which forward finished.
+        # The inner group is told too, or it would guess from the order in which forward finished.
         for module in later:
             module.set_modules_to_backward_prefetch(earlier)
+
+
+def _hold_during(block: Block, inner: Any) -> None:
+    """Move the inner group's hooks from its own call to the whole of the block's."""
+    torch_private.remove_fsdp_forward_hooks(inner)
+    inner.hold = _call
+    register_fsdp_forward_method(inner, "hold")
+    wrap(block, inner.hold)
+
+
+def _call(forward: Callable[..., Any], *args: Any) -> Any:
+    return forward(*args)
 
 
 def reshard(model: Decoder) -> None:

@@ -1,13 +1,17 @@
-"""How many ranks do what. Pure arithmetic, so a bad layout is refused before any process starts."""
+"""How many ranks do what. It is only arithmetic, so a bad layout is refused before any process starts."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from titanlite import plugins
 from titanlite.config.schema import Config, Parallelism
 from titanlite.errors import UserError
-from titanlite.nn.shape import Shape
+from titanlite.nn.block import part_classes
+from titanlite.nn.block_config import block_configs
+from titanlite.nn.config import ModelConfig
+from titanlite.nn.sharding import sharding_of
 
 KEYS = {
     "replicate": "data_parallel_replicate_degree",
@@ -27,7 +31,7 @@ class Layout:
     replicate: int = 1
     shard: int = 1
     expert: int = 1
-    """Adds no ranks: each copy of a stage splits its experts over this many of its own."""
+    """It adds no ranks: each copy of a stage splits its experts over this many of its own."""
     tensor: int = 1
     context: int = 1
     pipeline: int = 1
@@ -54,7 +58,7 @@ class Layout:
         )
 
     def flags(self, settings: Parallelism) -> str:
-        """The flags that turn `settings` into this layout."""
+        """Return the flags that turn `settings` into this layout."""
         degrees = {key: getattr(self, kind) for kind, key in KEYS.items()} | {KEYS["shard"]: -1}
         return " ".join(
             f"--parallelism.{key}={n}" for key, n in degrees.items() if n != getattr(settings, key)
@@ -64,7 +68,7 @@ class Layout:
 @dataclass(frozen=True)
 class Batching:
     rows: int
-    """In one step, on all ranks."""
+    """The rows of one step, on all ranks."""
     microbatch: int
     accumulation: int
     """Microbatches in one step."""
@@ -81,14 +85,14 @@ def one_of(options: list[int]) -> str:
     return " or ".join(filter(None, [", ".join(map(str, options[:-1])), str(options[-1])]))
 
 
-def plan_layout(config: Config, shape: Shape, ranks: int) -> Layout:
+def plan_layout(config: Config, model: ModelConfig, ranks: int) -> Layout:
     settings, seq_lens = config.parallelism, _seq_lens(config)
     degrees = {kind: getattr(settings, key) for kind, key in KEYS.items()}
-    degrees["expert"] = degrees["expert"] if shape.moe_layers else 1
+    degrees["expert"] = degrees["expert"] if model.moe_layers else 1
     others = math.prod(degrees[kind] for kind in ("replicate", "tensor", "context", "pipeline"))
     if degrees["shard"] == -1:
         degrees["shard"] = max(1, ranks // others)
-    layout = Layout(**degrees, stages=_stages(settings, shape, degrees["pipeline"]))
+    layout = Layout(**degrees, stages=_stages(settings, model, degrees["pipeline"]))
     if layout.ranks != ranks:
         used = [
             f"parallelism.{KEYS[k]} = {n}" for k, n in degrees.items() if n > 1 and k != "expert"
@@ -98,9 +102,9 @@ def plan_layout(config: Config, shape: Shape, ranks: int) -> Layout:
             f"{layout.ranks} ranks, and there are {ranks}. Change NGPU, or the layout."
         )
     else:
-        fault = next(_faults(layout, shape, seq_lens), "")
+        fault = next(_faults(layout, model, seq_lens, _undeclared(config, model)), "")
     if fault:
-        working = [each for each in possible_layouts(config, shape, ranks) if _runs(config, each)]
+        working = [each for each in possible_layouts(config, model, ranks) if _runs(config, each)]
         nearest = sorted(working, key=lambda other: _distance(layout, other))
         lines = [f"  {other.flags(settings)}  # {other}" for other in nearest[:3]]
         heading = (
@@ -123,21 +127,22 @@ def _runs(config: Config, layout: Layout) -> bool:
 
 
 def _interleaves(config: Parallelism) -> bool | None:
-    """None for a schedule that is not supported."""
+    """Return None for a schedule that is not supported."""
     return SCHEDULES.get(config.pipeline_parallel_schedule.lower().replace("_", ""))
 
 
-def possible_layouts(config: Config, shape: Shape, ranks: int) -> Iterator[Layout]:
-    heads = divisors(math.gcd(ranks, shape.n_heads))
-    experts = divisors(math.gcd(ranks, shape.num_experts)) if shape.moe_layers else [1]
+def possible_layouts(config: Config, model: ModelConfig, ranks: int) -> Iterator[Layout]:
+    undeclared = _undeclared(config, model)
+    heads = divisors(math.gcd(ranks, model.n_heads))
+    experts = divisors(math.gcd(ranks, model.num_experts)) if model.moe_layers else [1]
     for pipeline, tensor, context in itertools.product(divisors(ranks), heads, heads):
         data, rest = divmod(ranks, pipeline * tensor * context)
         for replicate, expert in itertools.product([] if rest else divisors(data), experts):
-            if pipeline > shape.n_layers:
+            if pipeline > model.n_layers:
                 return
-            stages = _stages(config.parallelism, shape, pipeline)
+            stages = _stages(config.parallelism, model, pipeline)
             layout = Layout(replicate, data // replicate, expert, tensor, context, pipeline, stages)
-            if not any(_faults(layout, shape, _seq_lens(config))):
+            if not any(_faults(layout, model, _seq_lens(config), undeclared)):
                 yield layout
 
 
@@ -155,7 +160,7 @@ def _seq_lens(config: Config) -> dict[str, int]:
     )
 
 
-def _stages(config: Parallelism, shape: Shape, pipeline: int) -> int:
+def _stages(config: Parallelism, model: ModelConfig, pipeline: int) -> int:
     name, interleaved = config.pipeline_parallel_schedule, _interleaves(config)
     if interleaved is None and config.pipeline_parallel_degree > 1:
         zero_bubble = any(part in name.lower() for part in ("zero", "zb", "dualpipe"))
@@ -170,27 +175,49 @@ def _stages(config: Parallelism, shape: Shape, pipeline: int) -> int:
     if not interleaved or pipeline == 1:
         return pipeline
     layers = config.pipeline_parallel_layers_per_stage
-    return pipeline * max(2, shape.n_layers // (layers * pipeline) if layers else 2)
+    return pipeline * max(2, model.n_layers // (layers * pipeline) if layers else 2)
 
 
-def _faults(layout: Layout, shape: Shape, seq_lens: dict[str, int]) -> Iterator[str]:
-    shared = shape.num_shared_experts * shape.moe_inter_dim
+def _undeclared(config: Config, model: ModelConfig) -> dict[str, str]:
+    """For tensor and for context parallelism, name a part that does not declare it, if one does not."""
+    parts = dict(part for block in block_configs(model) for part in part_classes(block))
+    shardings = {name: sharding_of(part) for name, part in parts.items()}
+    for name in config.training.extra_losses:
+        shardings[f"the loss {name!r}"] = plugins.LOSSES[name].sharding
+    return {
+        kind: name
+        for name, sharding in shardings.items()
+        for kind in ("tensor", "context")
+        if not getattr(sharding, f"{kind}_parallel")
+    }
+
+
+def _faults(
+    layout: Layout, model: ModelConfig, seq_lens: dict[str, int], undeclared: dict[str, str]
+) -> Iterator[str]:
+    for kind, part in undeclared.items():
+        if (degree := getattr(layout, kind)) > 1:
+            yield (
+                f"parallelism.{KEYS[kind]} = {degree}, but {part} does not declare {kind} "
+                "parallelism. docs/extending.md shows how it can."
+            )
+    shared = model.num_shared_experts * model.moe_inter_dim
     must_divide = [
-        ("expert", layout.expert, shape.num_experts, "the model's {} experts"),
+        ("expert", layout.expert, model.num_experts, "the model's {} experts"),
         (
             "expert",
             layout.expert,
             layout.shard * layout.sequence,
             "the {} ranks that share a copy of a layer",
         ),
-        ("tensor", layout.tensor, shape.kv_heads, "the model's {} key-value heads"),
+        ("tensor", layout.tensor, model.kv_heads, "the model's {} key-value heads"),
         (
             "tensor",
             layout.tensor,
-            math.gcd(shape.hidden_dim, shared),
+            math.gcd(model.hidden_dim, shared),
             "the feed-forwards' widths (multiples of {})",
         ),
-        ("context", layout.context, shape.n_heads // layout.tensor, "the {} heads on each rank"),
+        ("context", layout.context, model.n_heads // layout.tensor, "the {} heads on each rank"),
         *(("context", layout.context, n, f"{key} = {{}}") for key, n in seq_lens.items()),
         *(
             ("tensor", layout.tensor, n // layout.context, f"the {{}} tokens of {key} on each rank")
@@ -200,10 +227,10 @@ def _faults(layout: Layout, shape: Shape, seq_lens: dict[str, int]) -> Iterator[
     for kind, degree, number, what in must_divide:
         if number % degree:
             yield f"parallelism.{KEYS[kind]} = {degree} does not divide {what.format(number)}."
-    if layout.stages > shape.n_layers:
+    if layout.stages > model.n_layers:
         yield (
             f"parallelism.pipeline_parallel_degree = {layout.pipeline} makes {layout.stages} "
-            f"stages, and the model has {shape.n_layers} layers."
+            f"stages, and the model has {model.n_layers} layers."
         )
 
 

@@ -11,22 +11,26 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from titanlite.nn.context import Inputs
-from titanlite.nn.cost import layer_costs
+from titanlite.nn.cost import Cost
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.shape import Shape
 from titanlite.parallel.layout import Batching, Layout
+from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
-from titanlite.parallel.world import World
+
+FLOPS_PER_BYTE = 300  # An H100 computes this much in the time that it takes to move a byte.
 
 
-def balance(shape: Shape, seq_len: int, tokens: int, stages: int) -> list[range]:
-    """Cut the layers, at least one a stage, so that the costliest stage costs least."""
-    embedding, layers, loss = layer_costs(shape, seq_len, tokens)
-    costs = [*layers]
-    costs[0] += embedding
-    costs[-1] += loss
+def balance(cost: Cost, tokens: int, stages: int) -> list[range]:
+    """Cut the layers, at least one a stage, so that the costliest stage costs least.
+
+    `tokens` is the size of a microbatch on one rank.
+    """
+    costs = list(cost.layer_flops)
+    # The embedding has no FLOPs. It costs the time to write its fp32 gradient in each microbatch.
+    costs[0] += 4 * cost.embedding_parameters * FLOPS_PER_BYTE // tokens
+    costs[-1] += cost.output_flops
     before = [0, *itertools.accumulate(costs)]
-    # best[n]: for the first n layers in the stages so far, their costs from the top, and the cuts.
+    # With the first n layers in the stages so far, best[n] has their costs, highest first, and the cuts.
     best: dict[int, tuple[list[int], list[int]]] = {0: ([], [0])}
     for _ in range(stages):
         best = {
@@ -51,7 +55,7 @@ def split_stages(
             {str(i): decoder.layers[str(i)] for s in stages for i in cuts[s]}
         )
         needed = {
-            "tok_embeddings": 0 in stages or (last in stages and model.shape.tie_embeddings),
+            "tok_embeddings": 0 in stages or (last in stages and model.config.tie_embeddings),
             "norm": last in stages,
             "output": last in stages,
         }
@@ -82,7 +86,7 @@ class Pipeline:
         self.group, self.last = world.pipeline_mesh.get_group(), world.layout.stages - 1
         self.per_round = batching.per_round
         self.round: Sequence[Inputs] = ()
-        self.dim = next(iter(stages.values())).shape.dim
+        self.dim = next(iter(stages.values())).config.dim
         own = batching.microbatch, seq_len // world.layout.sequence
         tokens = torch.empty(own, dtype=torch.int64, device="meta")
         hidden = torch.empty(*own, self.dim, dtype=dtype, device="meta", requires_grad=True)
@@ -131,7 +135,7 @@ class Pipeline:
         return torch.stack(losses).double().sum()
 
     def evaluate(self, inputs: Inputs) -> Tensor:
-        """One microbatch of any shape, through the stages in turn."""
+        """Run one microbatch of any shape through the stages in turn."""
         tokens, labels, context = inputs
         ranks, loss = self.world.layout.pipeline, torch.zeros((), device=self.world.device)
         for stage, module in self.stages.items():
@@ -152,7 +156,7 @@ class Pipeline:
         for stage, module in self.stages.items():
             if (
                 stage in (0, self.last)
-                and module.shape.tie_embeddings
+                and module.config.tie_embeddings
                 and module.tok_embeddings.weight.grad is not None
             ):
                 dist.all_reduce(

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.moe import InPlace
+from titanlite.nn.dispatch import LocalDispatcher
+from titanlite.transforms.wrap import wrap
 
 
 class Stopwatch:
@@ -19,33 +20,31 @@ class Stopwatch:
         self.marks: list[Any] = []
 
     def attach(self, model: Decoder, rows_are_split: bool) -> None:
-        """Time the forward pass of the blocks and the loss. Call this before FSDP adds its hooks."""
+        """Time the forward pass of the blocks and the loss. FSDP's hooks run outside it."""
         for block in model.blocks.values():
             # In a collective the quick ranks wait for the slow one, and would seem as slow.
-            experts_are_split = block.sparse and not isinstance(block.moe.dispatcher, InPlace)
+            experts_are_split = block.is_moe and not isinstance(
+                block.moe.dispatcher, LocalDispatcher
+            )
             if not rows_are_split and not experts_are_split:
-                block.run = self._timed(block.run)
+                wrap(block, self._timed)
         if model.output is not None:
-            model.output.register_forward_pre_hook(self._mark)
-            model.output.register_forward_hook(self._mark)
+            wrap(model.output, self._timed)
 
     def take(self) -> float:
-        """The seconds since the last call. After a host read, this does not wait."""
+        """Return the seconds timed since the last call. After a host read, this does not wait."""
         spans, self.marks = zip(self.marks[::2], self.marks[1::2], strict=False), []
         return sum(a.elapsed_time(b) / 1000 if self.on_gpu else b - a for a, b in spans)
 
-    def _mark(self, *_: object) -> None:
+    def _mark(self) -> None:
         if self.on_gpu:
             self.marks.append(torch.cuda.Event(enable_timing=True))
             self.marks[-1].record()
         else:
             self.marks.append(time.perf_counter())
 
-    def _timed(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any) -> Any:
-            self._mark()
-            result = run(*args)
-            self._mark()
-            return result
-
-        return timed
+    def _timed(self, forward: Callable[..., Any], *args: Any) -> Any:
+        self._mark()
+        result = forward(*args)
+        self._mark()
+        return result

@@ -2,7 +2,7 @@
 
 A token goes to a rank once, however many of its experts live there, and one sum comes back.
 Static dispatch sends buffers of a fixed size and reads nothing. If they overflow, the step's
-report says so, and the step is run again with exact sizes.
+statistics say so, and the step is run again with exact sizes.
 """
 
 import math
@@ -13,45 +13,46 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
+from titanlite.nn.config import ModelConfig
+from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.moe import Arrived, Dispatched
-from titanlite.nn.shape import Shape
+from titanlite.nn.dispatch import Dispatched, ExpertInputs
 from titanlite.parallel.exchange import Route, collect, exchange_sizes, spread, wait
 from titanlite.parallel.shards import distribute
 
 
 def apply_expert_parallel(model: Decoder, mesh: DeviceMesh, capacity_factor: float) -> None:
-    shape, peers = model.shape, mesh.size()
-    dispatcher = AllToAll(
+    config, peers = model.config, mesh.size()
+    dispatcher = AllToAllDispatcher(
         mesh.get_group().group_name,
         peers,
         mesh.get_local_rank(),
-        shape.num_experts // peers,
-        visit_chance(shape, peers),
+        config.num_experts // peers,
+        visit_chance(config, peers),
         capacity_factor,
     )
     for block in model.blocks.values():
-        if block.sparse:
+        if block.is_moe:
             distribute(block.moe.experts, mesh, Shard(0))
             block.moe.dispatcher = dispatcher
 
 
-def visit_chance(shape: Shape, peers: int) -> float:
-    """The chance, under even routing, that a token has at least one expert on a given rank.
+def visit_chance(config: ModelConfig, peers: int) -> float:
+    """Return the chance, under even routing, that a token has at least one expert on a given rank.
 
     With groups of experts this is an estimate, since a group is chosen for its high scores.
     """
-    experts, open_share = shape.num_experts, 1.0
-    if peers % shape.num_expert_groups == 0:  # The rank lies in one group, which must be chosen.
-        open_share = shape.num_limited_groups / shape.num_expert_groups
+    experts, open_share = config.num_experts, 1.0
+    if peers % config.num_expert_groups == 0:  # The rank lies in one group, which must be chosen.
+        open_share = config.num_limited_groups / config.num_expert_groups
     choices = round(experts * open_share)
     return open_share * (
-        1 - math.comb(choices - experts // peers, shape.top_k) / math.comb(choices, shape.top_k)
+        1 - math.comb(choices - experts // peers, config.top_k) / math.comb(choices, config.top_k)
     )
 
 
 @dataclass(frozen=True)
-class AllToAll:
+class AllToAllDispatcher:
     group: str
     peers: int
     rank: int
@@ -60,19 +61,21 @@ class AllToAll:
     capacity_factor: float
 
     def capacities(self, tokens: int, top_k: int) -> tuple[int, int]:
-        """Static dispatch's room: rows for each peer, and token-expert pairs on each rank."""
+        """Return static dispatch's room: rows for each peer, and token-expert pairs on each rank."""
         rows = min(tokens, math.ceil(self.capacity_factor * self.visit_chance * tokens))
         most_pairs = self.peers * rows * min(top_k, self.local_experts)
         return rows, min(most_pairs, math.ceil(self.capacity_factor * tokens * top_k))
 
-    def dispatch(self, x: Tensor, ids: Tensor, scores: Tensor, exact: bool) -> Dispatched:
+    def dispatch(
+        self, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
+    ) -> Dispatched:
         max_rows, max_pairs = self.capacities(*ids.shape)
         peers = torch.arange(self.peers, device=x.device)
         pairs = (ids // self.local_experts == peers[:, None, None]).sum(-1)  # [peers, tokens]
         wanted = pairs > 0
         counts = wanted.sum(1)
         capacity = max_pairs
-        if exact:
+        if context.exact_dispatch:
             # At least one row, if only a blank one, so that no kernel meets an empty tensor.
             sizes = counts.clamp(min=1)
             mine, theirs = exchange_sizes(
@@ -88,21 +91,22 @@ class AllToAll:
         choices = spread(torch.cat([scores, ids + 1], 1), route, blank)
         rows = spread(x, route)
 
-        def arrive() -> Arrived:
+        def receive() -> ExpertInputs:
             their_scores, their_ids = wait(choices).chunk(2, 1)
             local = their_ids.long() - 1 - self.rank * self.local_experts
             here = (local >= 0) & (local < self.local_experts)
             overflow = (counts.max() > max_rows) | (here.sum() > max_pairs)
             local = local.masked_fill(~here, self.local_experts)
-            return Arrived(wait(rows), local, their_scores.contiguous(), capacity, overflow.float())
+            context.outputs.add_stat("overflow", overflow.float())
+            return ExpertInputs(wait(rows), local, their_scores.contiguous(), capacity)
 
-        return Dispatched(arrive, lambda out: collect(out, route))
+        return Dispatched(receive, lambda out: collect(out, route))
 
 
 def _route(
     wanted: Tensor, sizes: Tensor, sent: list[int], received: list[int], top_k: int, group: str
 ) -> tuple[Route, Tensor]:
-    """Lay out `sizes` rows for each peer. Also returns which rows are only padding."""
+    """Lay out `sizes` rows for each peer. Also return which rows are only padding."""
     first_wanted, order = wanted.byte().sort(dim=1, descending=True, stable=True)
 
     def leading(table: Tensor) -> Tensor:

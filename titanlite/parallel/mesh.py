@@ -1,11 +1,7 @@
-"""This process's place among the ranks, and the process group that joins them."""
+"""The ranks of a job, arranged in the meshes and groups that a layout needs."""
 
-import contextlib
-import os
-import re
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -15,56 +11,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from titanlite.config.schema import Comm
+from titanlite import torch_private
 from titanlite.errors import UserError
-from titanlite.ops.devices import use_gpu
 from titanlite.parallel.layout import Layout
-from titanlite.parallel.sockets import make_room_for
 from titanlite.parallel.stopwatch import Stopwatch
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where torchrun or srun put this process."""
-
-    rank: int = 0
-    ranks: int = 1
-    local_rank: int = 0
-    local_ranks: int = 1
-
-    @staticmethod
-    def from_environment() -> "Place":
-        env = os.environ
-        if "WORLD_SIZE" in env and "RANK" in env:
-            rank, ranks = int(env["RANK"]), int(env["WORLD_SIZE"])
-            local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", rank)))
-            return Place(rank, ranks, local_rank, int(env.get("LOCAL_WORLD_SIZE", local_rank + 1)))
-        if "SLURM_STEP_NUM_TASKS" in env:
-            ranks = int(env["SLURM_STEP_NUM_TASKS"])
-            local_ranks = -(-ranks // int(env.get("SLURM_STEP_NUM_NODES", 1)))
-            return Place(int(env["SLURM_PROCID"]), ranks, int(env["SLURM_LOCALID"]), local_ranks)
-        return Place()
-
-    @property
-    def device(self) -> torch.device:
-        if not use_gpu():
-            return torch.device("cpu")
-        visible = torch.cuda.device_count()
-        if (
-            visible == 1
-            and "SLURM_LOCALID" in os.environ
-            and "TORCHELASTIC_RUN_ID" not in os.environ
-        ):
-            return torch.device("cuda", 0)  # srun gave each task a GPU of its own.
-        if self.local_ranks > visible:
-            raise UserError(
-                f"{self.local_ranks} ranks were started on a node with {visible} GPUs. Lower NGPU."
-            )
-        return torch.device("cuda", self.local_rank)
-
-
 class World:
-    """The ranks of a job, arranged in a layout. Needs a process group."""
+    """The ranks of a job, arranged in a layout. The process group must exist."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout, self.device = layout, device
@@ -95,7 +49,7 @@ class World:
             self.groups += [self.pipeline_ends] * (self.pipeline_rank in (0, layout.pipeline - 1))
         self.stopwatch = Stopwatch(device.type == "cuda")
         self.forwards = 0
-        """Through pipeline stages. It shows progress, since NCCL does not count sends."""
+        """The passes through pipeline stages. They show progress, since NCCL does not count sends."""
         self.patient = self.new_patient_group()
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
@@ -108,7 +62,7 @@ class World:
         return mesh
 
     def _with_split(self, kind: str, degree: int) -> tuple[DeviceMesh, DeviceMesh | None]:
-        """The mesh to shard over, and that of `kind`: neighbouring ranks, so within a node if it fits."""
+        """Return the mesh to shard over, and that of `kind`, whose ranks are neighbours."""
         if degree == 1:
             return self.whole_fsdp_mesh, None
         mesh = self._mesh(shard=-1, **{kind: degree})
@@ -118,19 +72,19 @@ class World:
         return mesh["replicate", "shard"] if self.layout.replicate > 1 else mesh["shard"]
 
     def own_tokens(self, rows: Tensor) -> Tensor:
-        """This rank's run of each row of [batch, seq]."""
+        """Return this rank's run of each row of [batch, seq]."""
         return rows.chunk(self.layout.sequence, 1)[self.sequence_rank]
 
     def own_positions(self, positions: Tensor) -> Tensor:
-        """Those of the tokens that attention sees, which tensor parallelism has gathered."""
+        """Return the positions of the tokens that attention sees, which tensor parallelism has gathered."""
         return positions.chunk(self.layout.context, 1)[self.sequence_rank // self.layout.tensor]
 
     def is_whole_in_tensor_group(self, tensor: Tensor) -> bool:
-        """True of a block's weights that tensor parallelism does not split, such as its norms."""
+        """Whether this is one of a block's weights that tensor parallelism does not split."""
         return isinstance(tensor, DTensor) and tensor.device_mesh.size() < self.stage_ranks
 
     def holds_first_copy(self, name: str, tensor: Tensor) -> bool:
-        """True on exactly one of the ranks that hold each shard, so a sum counts every value once."""
+        """Pick one of the ranks that hold each shard, so that a sum counts every value once."""
         if not isinstance(tensor, DTensor):
             return True
         if name == "tok_embeddings.weight" and self.pipeline_rank > 0:
@@ -142,8 +96,7 @@ class World:
 
     def new_patient_group(self) -> Any:
         """Waiting for a slow disk must not count as a hang, so it has groups with no real deadline."""
-        backend = "fake" if dist.get_backend() == "fake" else "gloo"
-        return dist.new_group(backend=backend, timeout=timedelta(days=7))
+        return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, however long the others take."""
@@ -168,16 +121,13 @@ class World:
         return results
 
     def set_timeout(self, seconds: int) -> None:
-        c10d = dist.distributed_c10d
-        # It has a public name from 2.14 on, where the private one warns.
-        set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
         for group in self.groups:
-            set_timeout(timedelta(seconds=seconds), group)
+            torch_private.set_group_timeout(group, timedelta(seconds=seconds))
 
     def new_store(self) -> dist.Store:
-        """This job's keys, over a connection of its own. NCCL's set-up blocks the default one."""
-        default: Any = dist.distributed_c10d._get_default_store()  # Private in 2.11 to 2.14.
-        return dist.PrefixStore(f"titanlite/{self.patient.group_name}", default.clone())
+        """Open this job's keys over a new connection, since NCCL's set-up blocks the default one."""
+        store = torch_private.default_store().clone()
+        return dist.PrefixStore(f"titanlite/{self.patient.group_name}", store)
 
     def whole_stage_reaches(self, point: str, seconds: float) -> bool:
         """Whether all ranks of this pipeline stage call this in time. The others need not."""
@@ -186,67 +136,9 @@ class World:
 
 
 def all_arrive(store: dist.Store, key: str, ranks: int, seconds: float) -> bool:
-    """A barrier that gives up, for a point that other ranks may never reach."""
+    """Wait for the other ranks at a point that they may never reach, and give up in time."""
     deadline, arrived = time.monotonic() + seconds, store.add(key, 1)
     while arrived < ranks and time.monotonic() < deadline:
         time.sleep(0.05)
         arrived = store.add(key, 0)
     return arrived >= ranks
-
-
-@contextlib.contextmanager
-def process_group(place: Place, comm: Comm) -> Iterator[None]:
-    """Join the other ranks, over NCCL on GPUs and gloo without. A caller's own group is kept."""
-    device = place.device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if dist.is_initialized():
-        yield
-        return
-    make_room_for(place.ranks)
-    timeout = timedelta(seconds=comm.init_timeout_seconds)
-    try:
-        dist.init_process_group(
-            "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo",
-            rank=place.rank,
-            world_size=place.ranks,
-            store=dist.HashStore() if place.ranks == 1 else _join_store(place, timeout),
-            timeout=timeout,
-        )
-    except RuntimeError as error:
-        raise UserError(
-            f"the {place.ranks} ranks did not all meet at "
-            f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')} "
-            f"within comm.init_timeout_seconds ({str(error).splitlines()[0][:120]}). Check that "
-            "each has started and can reach it."
-        ) from None
-    failed = True
-    try:
-        yield
-        failed = False
-    finally:
-        # After a failure the other ranks may be inside a collective, and this would wait for them.
-        if not failed or place.ranks == 1:
-            dist.destroy_process_group()
-
-
-def slurm_address() -> tuple[str, str] | None:
-    """The job's first node, and a port that its neighbours on that node are unlikely to use."""
-    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
-    if not nodes:
-        return None
-    first = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
-    return first, str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000)
-
-
-def _join_store(place: Place, timeout: timedelta) -> dist.Store:
-    if address := slurm_address():
-        os.environ.setdefault("MASTER_ADDR", address[0])
-        os.environ.setdefault("MASTER_PORT", address[1])
-    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
-        raise UserError(
-            "several ranks need MASTER_ADDR and MASTER_PORT. Set them, or use run_train.sh."
-        )
-    store, _, _ = next(dist.rendezvous("env://", place.rank, place.ranks, timeout=timeout))
-    # torchrun's store outlives a restart, with the dead ranks' addresses still in it.
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

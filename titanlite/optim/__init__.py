@@ -1,0 +1,1 @@
+"""The update: optimizers, parameter groups, schedules and the skip policy."""

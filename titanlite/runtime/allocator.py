@@ -1,0 +1,55 @@
+"""How PyTorch's CUDA allocator is set up, how often it waits, and how to give it room."""
+
+import os
+
+import torch
+
+from titanlite import torch_private
+from titanlite.config.schema import Config
+
+VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+EXPANDABLE = "expandable_segments:True"
+
+
+def settings() -> str:
+    """Return what the environment, or a call in the user's program, has set. It may be empty."""
+    return torch_private.allocator_settings()
+
+
+def prefer_expandable_segments() -> None:
+    """Use expandable segments, unless the user has configured the allocator.
+
+    Fixed segments fragment, and a full card then frees and reallocates them in every step.
+    """
+    if set(VARIABLES).isdisjoint(os.environ) and not settings():
+        torch_private.set_allocator_settings(EXPANDABLE)
+
+
+def waits_so_far(device: torch.device) -> int:
+    """Count the times that the card was full, so that the allocator waited for it and freed its cache."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"]
+
+
+def ways_to_use_less(config: Config, device: torch.device) -> str:
+    """List the changes that would lower this job's memory, a line each."""
+    training, parallelism = config.training, config.parallelism
+    fixed_segments = device.type == "cuda" and EXPANDABLE not in settings().replace(" ", "")
+    recomputes_all = config.activation_checkpoint.mode == "full"
+    keeps_gathered = parallelism.fsdp_reshard_after_forward == "never"
+    replicated = parallelism.data_parallel_replicate_degree > 1
+    advice = {
+        f"add {EXPANDABLE} to {' or '.join(VARIABLES)}, or unset them": fixed_segments,
+        f"lower training.local_batch_size from {training.local_batch_size}, and set "
+        "training.global_batch_size to keep the step's size": training.local_batch_size > 1,
+        'recompute more, up to activation_checkpoint.mode = "full"': not recomputes_all,
+        'set parallelism.fsdp_reshard_after_forward = "default"': keeps_gathered,
+        "lower parallelism.data_parallel_replicate_degree": replicated,
+        "try --compile.no-enable, since compiled blocks keep more under tensor parallelism": (
+            parallelism.tensor_parallel_degree > 1 and config.compile.enable is not False
+        ),
+        f"lower training.workspace_mib, or training.seq_len from {training.seq_len}": True,
+        "use more GPUs, or training.enable_cpu_offload": True,
+    }
+    return "\n".join(f"- {line}" for line, applies in advice.items() if applies)

@@ -1,0 +1,1 @@
+"""What a run reports: each step's statistics, the loggers, the profiler and the run folder."""

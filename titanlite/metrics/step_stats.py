@@ -1,0 +1,69 @@
+"""What the host knows of a step. It is the same on every rank."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from titanlite.errors import UserError
+
+BUILT_IN_METRICS = {
+    *("step", "loss", "max_loss", "grad_norm", "lr", "tokens", "warmup", "skipped", "moe"),
+    *("tokens_per_s", "tflops", "mfu", "step_s", "data_s", "slowest_rank", "slowest_rank_lag_s"),
+    *("peak_memory_gib", "reserved_memory_gib", "allocator_waits", "exact_dispatch", "replayed"),
+    *("validation_loss", "validation_bits_per_byte"),
+}
+
+
+def check_metric_name(name: str, also_taken: Container[str] = ()) -> None:
+    if name in BUILT_IN_METRICS or name in also_taken:
+        raise UserError(f"a plug-in logs {name!r}, and so does titanlite. Choose another name.")
+
+
+@dataclass(frozen=True)
+class StepStats:
+    names: list[str]
+    """The names of all trained parameters."""
+    moe_layers: list[int]
+    losses: np.ndarray
+    """Each data-parallel rank's share of the mean loss."""
+    squares: np.ndarray
+    """Each gradient's squared norm."""
+    checksums: np.ndarray
+    """The sum of each gradient's bit patterns, in deterministic mode."""
+    expert_load: np.ndarray
+    """[MoE layers, experts]: the tokens that each expert got."""
+    router_entropy: np.ndarray
+    """Each MoE layer's routing entropy, summed over the tokens."""
+    overflow: np.ndarray
+    """How often each MoE layer's tokens exceeded the capacity of static dispatch."""
+    named: dict[str, float]
+    """The named losses and metrics, each a mean over the layers that reported it."""
+    notes: dict[str, np.ndarray]
+    """Each rank's host values."""
+    skipped: str | None = None
+    """Why the step did not change the weights, if it did not."""
+    exact_dispatch: bool = False
+    replayed: bool = False
+
+    @property
+    def overflowed(self) -> bool:
+        return bool(self.overflow.any())
+
+    @property
+    def ran_only_exact(self) -> bool:
+        """Whether the step began with exact dispatch, so that no compiled block has run in it."""
+        return self.exact_dispatch and not self.replayed
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.sum())
+
+    @property
+    def grad_norm(self) -> float:
+        return math.sqrt(self.squares.sum())
+
+    @property
+    def grad_norms(self) -> dict[str, float]:
+        return dict(zip(self.names, np.sqrt(self.squares).tolist(), strict=True))

@@ -16,13 +16,13 @@ from tests.support.hugging_face import (
     assert_same_model,
     random_model,
 )
-from tests.support.jobs import make_trainee, whole
+from tests.support.jobs import make_state, whole
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, job
 from titanlite import load_config, load_model
 from titanlite.checkpoint.hf_files import HfTensors
 from titanlite.errors import UserError
-from titanlite.train.origin import Origin
+from titanlite.train.resume import ResumePlan
 
 SQUARE = {"intermediate_size": 32, "moe_intermediate_size": 32, "num_key_value_heads": 4}
 
@@ -45,10 +45,10 @@ def initial_load(words):
         counts.append((part := read(self, name, region)).numel())
         return part
 
-    trainee = make_trainee(config)
+    state = make_state(config)
     with mock.patch.object(HfTensors, "read", counting):
-        Origin(config, trainee.world).load(config, trainee)
-    return {name: whole(t) for name, t in trainee.model.state_dict().items()}, sum(counts)
+        ResumePlan(state.job, state.world).load_weights(state.model)
+    return {name: whole(t) for name, t in state.model.state_dict().items()}, sum(counts)
 
 
 def edit(folder, tensors=None, **config):

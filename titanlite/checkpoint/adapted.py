@@ -1,4 +1,4 @@
-"""A base model and LoRA adapters, read as the merged model, and PEFT's adapter folders."""
+"""Reads a base model and LoRA adapters as the merged model, and reads and writes PEFT's folders."""
 
 import json
 import logging
@@ -11,41 +11,36 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from titanlite.checkpoint.stored import Checkpoint, Stored, hf_rule
+from titanlite.checkpoint.weights import Checkpoint, WeightSource, hf_rule
 from titanlite.config.load import read_json
 from titanlite.config.schema import Lora
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
 from titanlite.models import hf
-from titanlite.nn.decoder import Decoder
+from titanlite.nn.decoder import meta_decoder
 from titanlite.nn.init import Region
-from titanlite.nn.lora import ADAPTER, add_adapters, is_adapter
+from titanlite.transforms.lora import ADAPTER, add_adapters, is_adapter
 
 log = logging.getLogger(__name__)
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-class Adapted(Stored):
+class Adapted(WeightSource):
     def __init__(
         self,
         path: Path,
-        base: Stored,
+        base: WeightSource,
         base_name: str,
         own: dict[str, Tensor],
         rank: int,
         scale: float,
     ) -> None:
         """`own` has the adapters, and any tensor that replaces the base's, under our names."""
-        super().__init__(path, base.family_name, base.shape)
-        self.base, self.base_name, self.own, self.rank, self.scale = (
-            base,
-            base_name,
-            own,
-            rank,
-            scale,
-        )
+        super().__init__(path, base.family_name, base.config)
+        self.base, self.base_name, self.own = base, base_name, own
+        self.rank, self.scale, self.seed = rank, scale, base.seed
 
     @property
     def tokenizer_path(self) -> Path:
@@ -64,12 +59,11 @@ class Adapted(Stored):
             return weight
         *experts, rows, columns = region
         a, b = (self.own[name + ADAPTER + part].float() for part in "ab")
-        return (
-            weight.float() + self.scale * b[(*experts, rows)] @ a[(*experts, slice(None), columns)]
-        )
+        b_rows, a_columns = b[(*experts, rows)], a[(*experts, slice(None), columns)]
+        return weight.float() + self.scale * b_rows @ a_columns
 
 
-def from_checkpoint(checkpoint: Checkpoint, base: Stored) -> Adapted:
+def from_checkpoint(checkpoint: Checkpoint, base: WeightSource) -> Adapted:
     if base.fingerprint != checkpoint.state["lora"]["base_fingerprint"]:
         raise UserError(
             f"the adapters in {checkpoint.path} were trained on other weights than those now in "
@@ -82,7 +76,7 @@ def from_checkpoint(checkpoint: Checkpoint, base: Stored) -> Adapted:
         if name.startswith("model.")
     }
     adapted = Adapted(checkpoint.path, base, lora["base"], own, lora["rank"], lora["scale"])
-    adapted.shape, adapted.seq_len = checkpoint.shape, checkpoint.seq_len
+    adapted.config, adapted.seq_len = checkpoint.config, checkpoint.seq_len
     return adapted
 
 
@@ -113,29 +107,29 @@ class _Factor(NamedTuple):
         return tensor
 
 
-def _factors(base: Stored, rank: int) -> dict[str, _Factor]:
-    """Every matrix that adapters of `base` could have, under PEFT's name."""
-    with torch.device("meta"):
-        model = Decoder(base.shape)
+def _factors(base: WeightSource, rank: int) -> dict[str, _Factor]:
+    """List every matrix that adapters of `base` could have, under PEFT's name."""
+    model = meta_decoder(base.config)
     add_adapters(model, Lora(rank=rank), torch.float32)
     factors = {}
     for name, tensor in model.named_parameters():
         weight, _, part = name.partition(ADAPTER)
-        if not part or not (rule := hf_rule(base.family, base.shape, weight)):
+        if not part or not (rule := hf_rule(base.family, base.config, weight)):
             continue
         module = target = rule.theirs[0].removesuffix(".weight")
         if tensor.dim() == 3:
             # PEFT wraps the experts once for each parameter, and the first is the inner one.
-            experts, first = module.partition(".experts")[0] + ".experts", weight.endswith("w13")
-            target = f"{experts}.{'gate_up_proj' if first else 'down_proj'}"
-            module = experts + ".base_layer" * first
-        factors[f"base_model.model.{module}.lora_{part.upper()}.weight"] = _Factor(
-            name, tuple(tensor.shape), target, rule.interleaved
-        )
+            experts = module.partition(".experts")[0] + ".experts"
+            if weight.endswith("w13"):
+                module, target = f"{experts}.base_layer", f"{experts}.gate_up_proj"
+            else:
+                module, target = experts, f"{experts}.down_proj"
+        peft_name = f"base_model.model.{module}.lora_{part.upper()}.weight"
+        factors[peft_name] = _Factor(name, tuple(tensor.shape), target, rule.interleaved)
     return factors
 
 
-def from_peft(path: Path, base: Stored) -> Adapted:
+def from_peft(path: Path, base: WeightSource) -> Adapted:
     config = read_json(path / PEFT_CONFIG)
     try:
         hf.require(config, "peft_type", "LORA")
@@ -147,7 +141,7 @@ def from_peft(path: Path, base: Stored) -> Adapted:
             "layer_replication",
         ):
             hf.require(config, key, False, {}, [])
-        # The others, such as PiSSA, change the base's weights when PEFT loads the adapter.
+        # Other initialisations, such as PiSSA, change the base's weights when PEFT loads them.
         hf.require(config, "init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         rank, alpha = config["r"], config["lora_alpha"]
         if type(rank) is not int or rank < 1 or not isinstance(alpha, int | float):
@@ -160,10 +154,11 @@ def from_peft(path: Path, base: Stored) -> Adapted:
     known, own = _factors(base, rank), {}
     for theirs, tensor in tensors.items():
         factor = known.get(theirs)
+        stem = theirs.removesuffix("A.weight").removesuffix("B.weight")
         if (
             factor is None
             or tensor.shape != factor.to_peft(torch.empty(factor.shape, device="meta")).shape
-            or not all(theirs[: -len("A.weight")] + f"{part}.weight" in tensors for part in "AB")
+            or not all(f"{stem}{part}.weight" in tensors for part in "AB")
         ):
             raise UserError(
                 f"{path} has {theirs}, which is not an adapter of a linear layer or of the experts "
@@ -175,7 +170,7 @@ def from_peft(path: Path, base: Stored) -> Adapted:
 
 
 def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
-    changed = adapted.shape.differences(adapted.base.shape)
+    changed = adapted.config.differences(adapted.base.config)
     changed.pop("mask_documents", None)
     if changed:
         raise UserError(
@@ -183,10 +178,10 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
             "that. Export the merged model."
         )
     for name, tensor in adapted.own.items():
+        if is_adapter(name):
+            continue
         region = tuple(slice(0, size) for size in tensor.shape)
-        if not is_adapter(name) and not torch.equal(
-            tensor, adapted.base.read(name, tuple(tensor.shape), region).float()
-        ):
+        if not torch.equal(tensor, adapted.base.read(name, tuple(tensor.shape), region).float()):
             raise UserError(
                 f"{name} has moved from the base's, and a PEFT adapter cannot hold that. Export "
                 "the merged model."
@@ -197,10 +192,8 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
         theirs: factor.to_peft(adapted.own[factor.name]).to(dtype).contiguous()
         for theirs, factor in used.items()
     }
-    modules, parameters = (
-        sorted({factor.target for factor in used.values() if len(factor.shape) == dims})
-        for dims in (2, 3)
-    )
+    modules = sorted({factor.target for factor in used.values() if len(factor.shape) == 2})
+    parameters = sorted({factor.target for factor in used.values() if len(factor.shape) == 3})
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -208,7 +201,9 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
         "r": adapted.rank,
         "lora_alpha": adapted.scale * adapted.rank,
         "target_modules": modules,
-    } | ({"target_parameters": parameters} if parameters else {})
+    }
+    if parameters:
+        config["target_parameters"] = parameters
     save_file(tensors, folder / PEFT_WEIGHTS, metadata={"format": "pt"})
     (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     (folder / PEFT_WEIGHTS).chmod((folder / PEFT_CONFIG).stat().st_mode)

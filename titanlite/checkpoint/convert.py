@@ -1,4 +1,4 @@
-"""Applies a family's rules in both directions."""
+"""Converts tensors between our layout and another format's, by a family's rules."""
 
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -19,7 +19,7 @@ class Tensors(Protocol):
 
 
 def their_shapes(rule: Rule, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    """The names and shapes that our tensor of `shape` has in their format."""
+    """Return the names and shapes that our tensor of `shape` has in their format."""
     return {name: tuple(t.shape) for name, t in to_theirs(rule, torch.empty(shape, device="meta"))}
 
 
@@ -48,27 +48,25 @@ def from_theirs(rule: Rule, tensors: Tensors, shape: tuple[int, ...], region: Re
             return tensors.read(name, (*part[:-2], part[-1], part[-2])).mT
         return tensors.read(name, part)
 
-    runs = 2 if rule.interleaved else len(rule.theirs)
-    if runs == 1:
+    # Our tensor is made of equal sections, such as the gate's rows and then the up projection's.
+    sections = 2 if rule.interleaved else len(rule.theirs)
+    if sections == 1:
         return read(rule.theirs[0], region)
     axis = 1 if rule.interleaved else len(shape) - 2
-    size, pieces = shape[axis] // runs, []
+    size, pieces = shape[axis] // sections, []
     if rule.interleaved and region[1] == slice(0, shape[1]):
         return read(rule.theirs[0], region).unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-    for run in range(runs):
-        start, stop = (
-            max(region[axis].start - run * size, 0),
-            min(region[axis].stop - run * size, size),
-        )
+    for section in range(sections):
+        start = max(region[axis].start - section * size, 0)
+        stop = min(region[axis].stop - section * size, size)
         if start >= stop:
             continue
         if rule.interleaved:
             both = read(rule.theirs[0], (region[0], slice(2 * start, 2 * stop), *region[2:]))
-            pieces.append(both[:, run::2])
+            pieces.append(both[:, section::2])
         else:
-            pieces.append(
-                read(rule.theirs[run], (*region[:axis], slice(start, stop), *region[axis + 1 :]))
-            )
+            part = (*region[:axis], slice(start, stop), *region[axis + 1 :])
+            pieces.append(read(rule.theirs[section], part))
     return torch.cat(pieces, axis)
 
 
@@ -80,11 +78,11 @@ def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Tensors, wher
         if tensors.shapes.get(name) != shape
     ]
     if problems:
-        more = [f"and {len(problems) - 4} more."] * (len(problems) > 4)
-        lines = [f"{where} does not fit the model:", *problems[:4], *more]
-        raise UserError(
-            "\n".join([*lines, "Make model.flavor and model.args describe those weights."])
-        )
+        lines = [f"{where} does not fit the model:", *problems[:4]]
+        if len(problems) > 4:
+            lines.append(f"and {len(problems) - 4} more.")
+        lines.append("Make model.flavor and model.args describe those weights.")
+        raise UserError("\n".join(lines))
 
 
 def _for_expert(rule: Rule, expert: int) -> Rule:

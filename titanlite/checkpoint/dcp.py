@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's files: written by it, and read here without running their code."""
+"""Writes torch.distributed.checkpoint's files, and reads them without running code from them."""
 
 import io
 import pickle
@@ -59,12 +59,13 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def write_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup) -> None:
-    """Every rank of `group` calls this. It touches no GPU stream, so any thread may."""
+    """Write the shards. Every rank of `group` calls this, on any thread: it uses no GPU stream."""
     writer = _Writer(folder, per_thread_copy_ahead=0)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=group)
     except dcp.CheckpointException as failure:
-        cause: Any = next(iter(failure.failures.values()))[0]
+        first_failure = next(iter(failure.failures.values()))
+        cause: Any = first_failure[0]  # The exception comes with its traceback.
         raise cause if isinstance(cause, OSError) else OSError(0, str(cause)[:200]) from None
 
 
@@ -88,15 +89,16 @@ class DcpTensors:
         out = torch.empty([s.stop - s.start for s in region], dtype=entry.properties.dtype)
         filled = 0
         for chunk in entry.chunks:
-            spans = zip(region, chunk.offsets, chunk.sizes, strict=True)
-            common = [(max(s.start, at), min(s.stop, at + n), s.start, at) for s, at, n in spans]
-            if all(start < stop for start, stop, _, _ in common):
-                part = self._chunk(name, chunk.offsets)[
-                    tuple(slice(a - at, b - at) for a, b, _, at in common)
-                ]
+            in_chunk, in_out = [], []
+            for wanted, offset, size in zip(region, chunk.offsets, chunk.sizes, strict=True):
+                start, stop = max(wanted.start, offset), min(wanted.stop, offset + size)
+                in_chunk.append(slice(start - offset, stop - offset))
+                in_out.append(slice(start - wanted.start, stop - wanted.start))
+            if all(overlap.start < overlap.stop for overlap in in_chunk):
+                part = self._chunk(name, chunk.offsets)[tuple(in_chunk)]
                 if part.shape == out.shape:
                     return part
-                out[tuple(slice(a - s, b - s) for a, b, s, _ in common)] = part
+                out[tuple(in_out)] = part
                 filled += part.numel()
         if filled != out.numel():
             raise UserError(f"{self.folder} holds only a part of {name}. Use another checkpoint.")

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from titanlite.checkpoint.convert import to_theirs
 from titanlite.checkpoint.hf_files import INDEX
-from titanlite.checkpoint.stored import BALANCING_BIAS, Stored, hf_rule
+from titanlite.checkpoint.weights import BALANCING_BIAS, WeightSource, hf_rule
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
-from titanlite.models import make_shape
+from titanlite.models import make_model_config
 from titanlite.models.family import Family, Json
-from titanlite.nn.decoder import Decoder
+from titanlite.nn.config import ModelConfig
+from titanlite.nn.decoder import meta_decoder
 from titanlite.nn.init import whole
-from titanlite.nn.shape import Shape
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +30,15 @@ log = logging.getLogger(__name__)
 MIN_FILE_BYTES, MAX_FILE_BYTES, FILES = 2**24, 2**32, 32
 
 
-def hf_config(family: Family, shape: Shape) -> Json:
-    """Return config.json's content, having checked that it describes this very model."""
+def hf_config(family: Family, model: ModelConfig) -> Json:
+    """Return the content of config.json, after checking that it describes exactly this model."""
     if not family.model_types:
         raise UserError(
             f"the family {family.name} has no Hugging Face class. Register it with a model_type."
         )
-    config = family.to_hf(shape)
-    lost = shape.differences(make_shape(family.from_hf(config), ""))
-    lost.pop("mask_documents", None)  # A way of feeding the model, which its weights do not need.
+    config = family.to_hf(model)
+    lost = model.differences(make_model_config(family.from_hf(config), ""))
+    lost.pop("mask_documents", None)  # It changes how the model is fed, and not its weights.
     if lost:
         listed = ", ".join(f"{name} = {ours!r}" for name, (ours, _) in lost.items())
         raise UserError(
@@ -48,17 +48,17 @@ def hf_config(family: Family, shape: Shape) -> Json:
     return config
 
 
-def export(stored: Stored, tokenizer: Tokenizer | None, out: Path, dtype: torch.dtype) -> None:
-    config = hf_config(stored.family, stored.shape)
-    if stored.shape.mask_documents:
+def export(
+    source: WeightSource, tokenizer: Tokenizer | None, out: Path, dtype: torch.dtype
+) -> None:
+    config = hf_config(source.family, source.config)
+    if source.config.mask_documents:
         log.warning(
             "The model was trained with documents masked from each other. config.json has no key "
             "for that."
         )
-    config |= {
-        "dtype": str(dtype).removeprefix("torch."),
-        "torch_dtype": str(dtype).removeprefix("torch."),
-    }
+    dtype_name = str(dtype).removeprefix("torch.")
+    config |= {"dtype": dtype_name, "torch_dtype": dtype_name}
     texts = {}
     if tokenizer is not None:
         config |= {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
@@ -66,7 +66,7 @@ def export(stored: Stored, tokenizer: Tokenizer | None, out: Path, dtype: torch.
     texts["config.json"] = json.dumps(config, indent=2) + "\n"
 
     with new_folder(out) as folder:
-        _write_weights(stored, folder, dtype)
+        _write_weights(source, folder, dtype)
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
 
@@ -92,60 +92,56 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def _converted(
-    stored: Stored, wanted: dict[str, Tensor], dtype: torch.dtype
+    source: WeightSource, wanted: dict[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     # The balancing biases come first: they are tiny, and can be the reason to refuse.
     for name in sorted(wanted, key=lambda name: not name.endswith(BALANCING_BIAS)):
-        tensor = stored.read(name, tuple(wanted[name].shape), whole(wanted[name])[1])
-        rule = hf_rule(stored.family, stored.shape, name)
+        _, region = whole(wanted[name])
+        tensor = source.read(name, tuple(wanted[name].shape), region)
+        rule = hf_rule(source.family, source.config, name)
         if rule is None and tensor.any():
             raise UserError(
                 f"{name} is not zero, and this model's Hugging Face class has no balancing bias. "
                 "Dropping it would change the routing. Train with moe.bias_update_rate = 0 to export."
             )
-        for theirs, part in to_theirs(rule, tensor) if rule else ():
-            part = part.to(
-                torch.float32 if name.endswith(BALANCING_BIAS) else dtype,
-                copy=True,
-                memory_format=torch.contiguous_format,
-            )
+        if rule is None:
+            continue
+        stored_dtype = torch.float32 if name.endswith(BALANCING_BIAS) else dtype
+        for theirs, part in to_theirs(rule, tensor):
+            part = part.to(stored_dtype, copy=True, memory_format=torch.contiguous_format)
             if dtype == torch.float16 and part.isinf().any():
                 raise UserError(f"{name} has values too large for float16. Use bfloat16.")
             yield theirs, part
 
 
-def _write_weights(stored: Stored, folder: Path, dtype: torch.dtype) -> None:
-    with torch.device("meta"):
-        wanted = Decoder(stored.shape).state_dict()
-    stored.check(wanted)
-    limit = min(
-        max(sum(t.numel() for t in wanted.values()) * dtype.itemsize // FILES, MIN_FILE_BYTES),
-        MAX_FILE_BYTES,
-    )
+def _write_weights(source: WeightSource, folder: Path, dtype: torch.dtype) -> None:
+    wanted = meta_decoder(source.config).state_dict()
+    source.check(wanted)
+    model_bytes = sum(tensor.numel() for tensor in wanted.values()) * dtype.itemsize
+    file_limit = min(max(model_bytes // FILES, MIN_FILE_BYTES), MAX_FILE_BYTES)
     written: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = size = 0
+    pending: dict[str, Tensor] = {}
+    total_bytes = pending_bytes = 0
 
-    def write_held() -> None:
-        save_file(held, folder / str(len(written)), metadata={"format": "pt"})
-        written.append(list(held))
-        held.clear()
+    def write_pending() -> None:
+        save_file(pending, folder / str(len(written)), metadata={"format": "pt"})
+        written.append(list(pending))
+        pending.clear()
 
-    for name, tensor in _converted(stored, wanted, dtype):
-        held[name] = tensor
-        total, size = total + tensor.nbytes, size + tensor.nbytes
-        if size >= limit:
-            write_held()
-            size = 0
-    if held:
-        write_held()
+    for name, tensor in _converted(source, wanted, dtype):
+        pending[name] = tensor
+        total_bytes += tensor.nbytes
+        pending_bytes += tensor.nbytes
+        if pending_bytes >= file_limit:
+            write_pending()
+            pending_bytes = 0
+    if pending:
+        write_pending()
     weight_map: dict[str, str] = {}
     for number, names in enumerate(written):
-        file = (folder / str(number)).rename(
-            folder / f"model-{number + 1:05d}-of-{len(written):05d}.safetensors"
-        )
-        file.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone.
+        file = folder / f"model-{number + 1:05d}-of-{len(written):05d}.safetensors"
+        (folder / str(number)).rename(file)
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
         weight_map |= dict.fromkeys(names, file.name)
-    (folder / INDEX).write_text(
-        json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
-    )
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -1,4 +1,4 @@
-"""A MODEL argument: a run folder, a checkpoint, a Hugging Face or PEFT folder, or a Hub name."""
+"""Opens a MODEL: a run folder, a checkpoint, a Hugging Face or PEFT folder, or a Hub name."""
 
 import tomllib
 from collections.abc import Callable
@@ -8,11 +8,11 @@ from titanlite import hub
 from titanlite.checkpoint import store
 from titanlite.checkpoint.adapted import PEFT_CONFIG, from_checkpoint, from_peft
 from titanlite.checkpoint.dcp import METADATA
-from titanlite.checkpoint.stored import Checkpoint, HuggingFace, Stored, Torchtitan
+from titanlite.checkpoint.weights import Checkpoint, HuggingFace, Torchtitan, WeightSource
 from titanlite.config.load import read_json, read_text
 from titanlite.errors import UserError
 from titanlite.models.family import Family
-from titanlite.nn.shape import Shape
+from titanlite.nn.config import ModelConfig
 
 
 def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) -> Path:
@@ -43,22 +43,17 @@ def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) ->
     )
 
 
-def open_model(path: Path, expected: tuple[Family, Shape] | None = None) -> Stored:
+def open_model(path: Path, expected: tuple[Family, ModelConfig] | None = None) -> WeightSource:
     """Open a folder that `find_model` returned."""
     if store.is_ours(path):
         checkpoint = Checkpoint(path)
         if lora := checkpoint.state.get("lora"):
-            return from_checkpoint(
-                checkpoint, _open_base(path, lora["base"], (checkpoint.family, checkpoint.shape))
-            )
+            base = _open_base(path, lora["base"], (checkpoint.family, checkpoint.config))
+            return from_checkpoint(checkpoint, base)
         return checkpoint
     if (path / PEFT_CONFIG).exists():
-        return from_peft(
-            path,
-            _open_base(
-                path, read_json(path / PEFT_CONFIG).get("base_model_name_or_path"), expected
-            ),
-        )
+        base_name = read_json(path / PEFT_CONFIG).get("base_model_name_or_path")
+        return from_peft(path, _open_base(path, base_name, expected))
     if (path / "config.json").exists():
         return HuggingFace(path)
     if expected is None:
@@ -69,7 +64,9 @@ def open_model(path: Path, expected: tuple[Family, Shape] | None = None) -> Stor
     return Torchtitan(path, *expected)
 
 
-def _open_base(adapters: Path, base: object, expected: tuple[Family, Shape] | None) -> Stored:
+def _open_base(
+    adapters: Path, base: object, expected: tuple[Family, ModelConfig] | None
+) -> WeightSource:
     try:
         if (path := find_model(str(base))).resolve() == adapters.resolve():
             raise UserError("they name themselves.")

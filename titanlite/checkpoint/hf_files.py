@@ -1,5 +1,6 @@
-"""A Hugging Face folder's safetensors, read in parts, with MXFP4 and block-FP8 weights expanded."""
+"""Reads parts of a Hugging Face folder's safetensors, and dequantises MXFP4 and block FP8."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,8 @@ class HfTensors:
         for file in (folder / Path(name).name for name in names):
             with self._open(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118
-                    self.files[name], self.stored[name] = (
-                        file,
-                        tuple(tensors.get_slice(name).get_shape()),
-                    )
+                    self.files[name] = file
+                    self.stored[name] = tuple(tensors.get_slice(name).get_shape())
         self.shapes: dict[str, tuple[int, ...]] = {}
         for name, shape in self.stored.items():
             if name.endswith("_blocks"):
@@ -56,9 +55,8 @@ class HfTensors:
         values = self._raw(name, region)
         if values.itemsize > 1:
             return values
-        blocks = tuple(
-            -(-n // size) for n, size in zip(self.stored[name], self.block, strict=False)
-        )
+        sizes = zip(self.stored[name], self.block, strict=False)
+        blocks = tuple(math.ceil(size / block_size) for size, block_size in sizes)
         if len(region) != 2 or self.stored.get(f"{name}_scale_inv") != blocks:
             raise UserError(
                 f"{self.files[name]}: {name}_scale_inv does not hold one scale for each block of "
@@ -73,24 +71,22 @@ class HfTensors:
         return values.float() * scales[rows][:, columns]
 
     def _mxfp4(self, name: str, region: Region) -> Tensor:
-        """Stored as [experts, outputs, blocks, 16]: two values a byte, low half first."""
+        """Dequantise [experts, outputs, blocks, 16] bytes, each of two values, low half first."""
         experts, inputs, outputs = region
         values = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.bfloat16)
         out = torch.empty([s.stop - s.start for s in region], dtype=torch.bfloat16)
         for row, expert in zip(out, range(experts.start, experts.stop), strict=True):
             part = (slice(expert, expert + 1), outputs)
-            packed, exponents = (
-                self._raw(f"{name}_{kind}", part)[0].int() for kind in ("blocks", "scales")
-            )
+            packed = self._raw(f"{name}_blocks", part)[0].int()
+            exponents = self._raw(f"{name}_scales", part)[0].int()
             block = values[torch.stack([packed & 15, packed >> 4], -1).flatten(-2)]
             row.copy_((block * torch.exp2(exponents - 127.0)[..., None]).flatten(-2)[:, inputs].T)
         return out
 
     def _raw(self, name: str, region: Region) -> Tensor:
         if name not in self.files:
-            raise UserError(
-                f"{next(iter(self.files.values())).parent} has quantised weights but no {name}."
-            )
+            folder = next(iter(self.files.values())).parent
+            raise UserError(f"{folder} has quantised weights but no {name}.")
         with self._open(self.files[name]) as tensors:
             return tensors.get_slice(name)[region]
 

@@ -45,7 +45,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def damage(checkpoint: Path, share: slice = slice(None)) -> list[str]:
-    """Say what is wrong with that share of the checkpoint's files."""
+    """List what is wrong with the checkpoint's files, or with the slice `share` of them."""
     try:
         expected = sorted(read_json(checkpoint / CHECKSUMS).items())
     except UserError:
@@ -56,32 +56,25 @@ def damage(checkpoint: Path, share: slice = slice(None)) -> list[str]:
             if sha256(checkpoint / name) != checksum:
                 problems.append(f"{name} does not match its checksum")
         except (OSError, ValueError) as error:
-            problems.append(
-                f"{name} is {'missing' if isinstance(error, FileNotFoundError) else 'unreadable'}"
-            )
+            problem = "missing" if isinstance(error, FileNotFoundError) else "unreadable"
+            problems.append(f"{name} is {problem}")
     return problems
 
 
 def newest_whole(
     folder: Path, steps: list[int], check: Callable[[Path], list[str]] = damage
 ) -> Path:
-    """Return the last of `steps` that `check` finds nothing wrong with, naming those after it."""
-    found: list[str] = []
+    """Return the newest checkpoint of `steps` that passes `check`, and warn of any later ones."""
+    damaged: list[str] = []
     for step in reversed(steps):
         checkpoint = folder / f"step-{step}"
         if not (problems := check(checkpoint)):
-            for line in found:
+            for line in damaged:
                 log.warning("%s It is kept, and passed over for %s.", line, checkpoint.name)
             return checkpoint
-        found.append(f"{checkpoint} is damaged: {'; '.join(problems[:3])}.")
-    raise UserError(
-        "\n".join(
-            [
-                *found,
-                "No whole checkpoint is left. Restore one, or start afresh in another job.dump_folder.",
-            ]
-        )
-    )
+        damaged.append(f"{checkpoint} is damaged: {'; '.join(problems[:3])}.")
+    advice = "No whole checkpoint is left. Restore one, or start afresh in another job.dump_folder."
+    raise UserError("\n".join([*damaged, advice]))
 
 
 def set_aside(checkpoint: Path, why: str) -> Path:
@@ -97,6 +90,7 @@ def save(
     rank = dist.get_rank(group)
 
     def together(action: Callable[[], Any], first_only: bool = False) -> list[Any]:
+        """Run `action` and gather each rank's result. If it fails on one rank, all of them raise."""
         try:
             result = action() if rank == 0 or not first_only else None
         except OSError as error:
@@ -120,7 +114,7 @@ def save(
             flush(partial / name)
             flush((partial / name).parent)
 
-    def look() -> None:
+    def check_visible() -> None:
         partial.mkdir(exist_ok=True)  # A network file system may have cached that it is absent.
         if not (partial / STATE).exists():
             raise OSError(
@@ -129,24 +123,23 @@ def save(
 
     def write() -> dict[str, str]:
         write_tensors(tensors, partial, group)
-        names = [file.name for file in partial.glob(f"__{rank}_*")] + [*files, ".metadata"] * (
-            rank == 0
-        )
+        names = [file.name for file in partial.glob(f"__{rank}_*")]
+        if rank == 0:
+            names += [*files, ".metadata"]
         return {name: sha256(partial / name) for name in names}
 
-    def commit(each: list[dict[str, str]]) -> None:
-        (partial / CHECKSUMS).write_text(
-            json.dumps({k: v for part in each for k, v in part.items()}, indent=1)
-        )
+    def commit(checksums_by_rank: list[dict[str, str]]) -> None:
+        checksums = {name: value for part in checksums_by_rank for name, value in part.items()}
+        (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=1))
         flush(partial / CHECKSUMS)
         flush(partial)
         partial.rename(target)
         flush(target.parent)
 
     together(begin, first_only=True)
-    together(look)
-    each = together(write)
-    together(lambda: commit(each), first_only=True)
+    together(check_visible)
+    checksums_by_rank = together(write)
+    together(lambda: commit(checksums_by_rank), first_only=True)
 
 
 def _cannot_save(target: Path, error: OSError) -> str:

@@ -10,17 +10,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from titanlite import plugins
 from titanlite.checkpoint import store
 from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, their_shapes
 from titanlite.checkpoint.dcp import DcpTensors
 from titanlite.checkpoint.hf_files import HfTensors
 from titanlite.errors import UserError
 from titanlite.files import sha256
-from titanlite.models import FAMILIES, make_shape, read_hf_config
+from titanlite.models import FAMILIES, make_model_config, read_hf_config
 from titanlite.models.family import Family, Rule, find_rule
-from titanlite.nn.decoder import Decoder
+from titanlite.nn.config import ModelConfig
+from titanlite.nn.decoder import Decoder, meta_decoder
 from titanlite.nn.init import Region, whole
-from titanlite.nn.shape import Shape
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +34,24 @@ FUSED_EXPERT_RULES = [
 ]
 
 
-class Stored:
+class WeightSource:
     """Weights in some format, read under our names and in our layouts."""
 
     tensors: Tensors
     seq_len: int | None = None
-    """The row length that it was trained on, if that is known."""
+    """The sequence length that the model was trained on, if that is known."""
+    seed = 0
+    """The seed of the run, for buffers that are not saved."""
 
-    def __init__(self, path: Path, family_name: str, shape: Shape) -> None:
-        self.path, self.family_name, self.shape = path, family_name, shape
+    def __init__(self, path: Path, family_name: str, config: ModelConfig) -> None:
+        self.path, self.family_name, self.config = path, family_name, config
 
     @property
     def family(self) -> Family:
         if self.family_name not in FAMILIES:
             raise UserError(
                 f"{self.path} is of the family {self.family_name!r}. Register it with "
-                "titanlite.register_family."
+                "titanlite.register_family." + plugins.advice(self.path / store.STATE)
             )
         return FAMILIES[self.family_name]
 
@@ -58,13 +61,13 @@ class Stored:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of every byte of the weights' files."""
+        """Return a hash of every byte of the weights' files."""
         files = sorted([*self.path.glob("*.safetensors"), *self.path.glob("*.distcp")])
         with ThreadPoolExecutor() as pool:
             return hashlib.sha256("".join(pool.map(sha256, files)).encode()).hexdigest()[:32]
 
     def rule(self, name: str) -> Rule | None:
-        """Where our tensor `name` is. Nothing means that the format lacks it, and it is zero."""
+        """Return the rule for our tensor `name`, or None if the format lacks it, so it is zero."""
         raise NotImplementedError
 
     def read(self, name: str, shape: tuple[int, ...], region: Region) -> Tensor:
@@ -79,11 +82,16 @@ class Stored:
             if rule := self.rule(name):
                 expected |= their_shapes(rule, tuple(tensor.shape))
         check_shapes(expected, self.tensors, self.path)
-        ignored = ("optimizer.", "lr_scheduler.", "dataloader.", "train_state.")
-        unused = [n for n in self.tensors.shapes if n not in expected and not n.startswith(ignored)]
-        if unused := [
-            n for n in unused if not n.endswith(("freqs_cis", "inv_freq", "tokens_per_expert"))
-        ]:
+        other_state = ("optimizer", "callbacks.", "lr_scheduler.", "dataloader.", "train_state.")
+        buffers = ("freqs_cis", "inv_freq", "tokens_per_expert")
+        unused = [
+            name
+            for name in self.tensors.shapes
+            if name not in expected
+            and not name.startswith(other_state)
+            and not name.endswith(buffers)
+        ]
+        if unused:
             log.warning(
                 "%d tensor(s) of %s are not part of this model, such as %s.",
                 len(unused),
@@ -99,24 +107,25 @@ class Stored:
         only: Callable[[str], bool] = lambda name: True,
     ) -> None:
         """Fill the model. Each rank reads only the parts that it holds."""
-        wanted = dict([*model.named_parameters(), *model.named_buffers()])
-        wanted = {name: tensor for name, tensor in wanted.items() if only(name)}
-        with torch.device("meta"):  # With the other pipeline stages' tensors too.
-            self.check(
-                {n: t for n, t in Decoder(model.shape).state_dict().items() if only(n)} | wanted
-            )
+        wanted = {name: tensor for name, tensor in model.state_dict().items() if only(name)}
+        on_all_stages = meta_decoder(model.config).state_dict()
+        self.check({name: t for name, t in on_all_stages.items() if only(name)} | wanted)
         for name, tensor in wanted.items():
             local, region = locate(tensor)
             if local.numel():
                 local.copy_(self.read(name, tuple(tensor.shape), region))
 
 
-class Checkpoint(Stored):
+class Checkpoint(WeightSource):
     def __init__(self, path: Path) -> None:
         self.state = store.read_state(path)
-        super().__init__(path, self.state["family"], make_shape(self.state["shape"], f"{path}: "))
+        family_name = self.state["family"]
+        super().__init__(path, family_name, make_model_config(self.state["shape"], f"{path}: "))
+        if missing := self.config.missing_parts():
+            raise UserError(f"{path}: {' '.join(missing)}{plugins.advice(path / store.STATE)}")
         self.tensors = DcpTensors(path)
         self.seq_len = self.state["data"]["training.seq_len"]
+        self.seed = self.state["data"]["debug.seed"]
 
     @property
     def tokenizer_path(self) -> Path:
@@ -126,25 +135,25 @@ class Checkpoint(Stored):
         return Rule(name, (f"model.{name}",))
 
 
-class HuggingFace(Stored):
+class HuggingFace(WeightSource):
     def __init__(self, path: Path) -> None:
-        family, shape = read_hf_config(path)
-        super().__init__(path, family.name, shape)
+        family, config = read_hf_config(path)
+        super().__init__(path, family.name, config)
         self.tensors = HfTensors(path)
 
     def rule(self, name: str) -> Rule | None:
         fused = find_rule(FUSED_EXPERT_RULES, name)
-        rule = hf_rule(self.family, self.shape, name)
+        rule = hf_rule(self.family, self.config, name)
         if rule and fused and "#" in rule.theirs[0] and fused.theirs[0] in self.tensors.shapes:
             return fused
         return rule
 
 
-class Torchtitan(Stored):
-    """It holds no config, so it is read as whatever model the caller expects."""
+class Torchtitan(WeightSource):
+    """A torchtitan checkpoint. It holds no config, so it is read as the model that is expected."""
 
-    def __init__(self, path: Path, family: Family, shape: Shape) -> None:
-        super().__init__(path, family.name, shape)
+    def __init__(self, path: Path, family: Family, config: ModelConfig) -> None:
+        super().__init__(path, family.name, config)
         self.tensors = DcpTensors(path)
         self.prefix = "" if "norm.weight" in self.tensors.shapes else "model."
 
@@ -157,25 +166,20 @@ class Torchtitan(Stored):
         ]
         rule = find_rule([*self.family.torchtitan_rules, *common], name) or Rule(name, (name,))
         rule = rule._replace(theirs=tuple(self.prefix + theirs for theirs in rule.theirs))
-        return (
-            None
-            if name.endswith(BALANCING_BIAS) and rule.theirs[0] not in self.tensors.shapes
-            else rule
-        )
+        if name.endswith(BALANCING_BIAS) and rule.theirs[0] not in self.tensors.shapes:
+            return None
+        return rule
 
     def read(self, name: str, shape: tuple[int, ...], region: Region) -> Tensor:
         if not name.endswith(self.family.torchtitan_paired):
             return super().read(name, shape, region)
-        pairs = super().read(name, shape, tuple(slice(0, size) for size in shape))
-        return (
-            pairs.unflatten(0, (-1, self.shape.qk_width // 2, 2))
-            .transpose(1, 2)
-            .flatten(0, 2)[region]
-        )
+        weight = super().read(name, shape, tuple(slice(0, size) for size in shape))
+        pairs = weight.unflatten(0, (-1, self.config.qk_width // 2, 2))
+        return pairs.transpose(1, 2).flatten(0, 2)[region]
 
 
-def hf_rule(family: Family, shape: Shape, name: str) -> Rule | None:
-    if name.endswith(BALANCING_BIAS) and not family.has_balancing_bias(shape):
+def hf_rule(family: Family, config: ModelConfig, name: str) -> Rule | None:
+    if name.endswith(BALANCING_BIAS) and not family.has_balancing_bias(config):
         return None
     rule = find_rule(family.rules, name)
     if rule is None:

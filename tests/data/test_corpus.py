@@ -7,22 +7,23 @@ import torch.distributed as dist
 
 from tests.data.corpora import BYTES, TEXTS, jsonl, write
 from tests.support.jobs import FAMILIES, flags
+from tests.support.models import model_of
 from tests.support.ranks import on_ranks
 from titanlite import load_config
-from titanlite.config.schema import Model, Source, Training
+from titanlite.config.schema import Config, Source, Training
 from titanlite.data import manifest
 from titanlite.data.corpus import Corpus
 from titanlite.data.loader import prefetched, to_microbatch
 from titanlite.data.sources import Opener
 from titanlite.errors import UserError
 from titanlite.models import resolve
-from titanlite.nn.context import Context
+from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
-from titanlite.ops.kernels import choose_kernels
-from titanlite.parallel.layout import plan_layout
-from titanlite.parallel.world import World
-from titanlite.train.feed import Feed, Position
+from titanlite.ops.backends import pytorch_kernels
+from titanlite.parallel.mesh import World
+from titanlite.train.batches import BatchSource
+from titanlite.train.job import resolve_job
 
 CPU = torch.device("cpu")
 
@@ -34,7 +35,8 @@ def counting(file, start, stop):
 
 
 def corpus(seed=0, rows=400, **settings):
-    return Corpus(Training(seq_len=4, **settings), Opener(BYTES, 10_000), seed, rows)
+    config = Config(training=Training(seq_len=4, **settings), debug={"seed": seed})
+    return Corpus(config, Opener(BYTES, 10_000), rows)
 
 
 def test_each_row_comes_once_an_epoch_in_a_new_order(tmp_path):
@@ -88,9 +90,8 @@ def test_row_one_billion_of_a_hundred_billion_tokens_needs_no_index(tmp_path):
 
 
 def batches_of_this_rank(words):
-    config = load_config(None, words)
-    layout = plan_layout(config, resolve(config.model)[1], dist.get_world_size())
-    feed = Feed(config, World(layout, CPU), Position())
+    job = resolve_job(load_config(None, words), dist.get_world_size(), None)
+    feed = BatchSource(job, World(job.layout, CPU), 120)
     return [torch.cat([m.tokens for m in feed.batch(step).microbatches]) for step in range(1, 11)]
 
 
@@ -102,7 +103,7 @@ def test_any_number_of_ranks_prepares_once_and_sees_the_same_batches(tmp_path, r
     each = on_ranks(ranks, batches_of_this_rank, words)
     assert len(list((tmp_path / "cache").iterdir())) == 1
     seen = torch.cat([batch for step in zip(*each, strict=True) for batch in step])
-    whole = Corpus(load_config(None, words).training, Opener(BYTES, 257), 1, 120)
+    whole = Corpus(load_config(None, words), Opener(BYTES, 257), 120)
     assert seen.tolist() == whole.rows(np.arange(120))[:, :-1].tolist()
 
 
@@ -128,13 +129,13 @@ def test_positions_and_documents_restart_after_each_boundary_and_in_each_row():
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_a_packed_documents_logits_equal_its_logits_alone(family):
-    model = Decoder(resolve(load_config(None, flags(family)).model)[1])
+    model = Decoder(resolve(load_config(None, flags(family)))[1])
     initialize(model, 0, CPU)
     random = np.random.default_rng(0)
     documents = [[*random.integers(1, 256, length - 1), 0] for length in (3, 12, 1, 9, 7)]
     tokens = np.concatenate(documents).reshape(2, 16)
     batch = to_microbatch(np.pad(tokens, ((0, 0), (0, 1))), eos=0)
-    context = Context(choose_kernels(CPU, torch.float32, None), batch.positions, batch.documents)
+    context = ForwardContext(pytorch_kernels(CPU, torch.float32), batch.positions, batch.documents)
     alone = torch.cat([model(torch.tensor([document]))[0] for document in documents])
     packed = model(batch.tokens, None, context).flatten(0, 1)
     torch.testing.assert_close(packed, alone, rtol=1e-5, atol=1e-5)
@@ -149,4 +150,4 @@ def test_a_packed_documents_logits_equal_its_logits_alone(family):
     ],
 )
 def test_torchtitans_masking_flavors_mask(name, flavor, masks):
-    assert resolve(Model(name=name, flavor=flavor))[1].mask_documents == masks
+    assert model_of(name=name, flavor=flavor)[1].mask_documents == masks

@@ -36,7 +36,7 @@ CARDS = {
 CLIENT = """
 import json, sys
 import numpy as np
-from titanlite.config.schema import Training
+from titanlite.config.schema import Config, Training
 from titanlite.data.corpus import Corpus
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import load_tokenizer
@@ -45,7 +45,7 @@ from titanlite.errors import UserError
 for name, rows in json.loads(sys.argv[1]):
     try:
         opener = Opener(load_tokenizer("bytes"), 257)
-        corpus = Corpus(Training(dataset=name, seq_len=8), opener, 0, rows)
+        corpus = Corpus(Config(training=Training(dataset=name, seq_len=8)), opener, rows)
         print(json.dumps([corpus.fingerprint, corpus.rows(np.arange(rows)).tolist()]))
     except UserError as error:
         print(json.dumps(str(error)))

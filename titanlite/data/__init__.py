@@ -1,1 +1,1 @@
-"""From text to the rows of a step."""
+"""The data pipeline, which turns text into the rows of each step."""

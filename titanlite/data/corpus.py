@@ -5,15 +5,17 @@ import math
 
 import numpy as np
 
-from titanlite.config.schema import Source, Training
-from titanlite.data.mixer import Mixer
+from titanlite import plugins
+from titanlite.config.schema import Config, Source, Training
+from titanlite.data.mix import SourceMix
 from titanlite.data.order import shuffled
+from titanlite.data.plugin_source import PluginSource
 from titanlite.data.readers import TextOptions
 from titanlite.data.sources import Opened, Opener
 from titanlite.errors import UserError
 
 
-class Epochs:
+class TokenSource:
     """One source's rows, in a new order each epoch.
 
     The first epoch takes the parts in turn and shuffles within each, so that fetching another part
@@ -25,6 +27,7 @@ class Epochs:
         first = next(opened.parts)
         kept = len(first) - math.ceil(len(first) * config.holdout)
         self.parts, self.holdout = [first[:kept]], first[kept:]
+        self.identity = {"content": opened.fingerprint, "held_out": len(self.holdout)}
         sizes = [0, self.parts[0].rows(self.seq_len)]
         while sum(sizes) < needed and len(self.parts) < opened.part_count:
             self.parts.append(next(opened.parts))
@@ -38,45 +41,57 @@ class Epochs:
             )
 
     def read(self, ordinals: np.ndarray) -> np.ndarray:
+        """Return the rows at these positions in the source's shuffled, repeating order."""
         epochs, index = np.divmod(ordinals, self.size)
         assert len(self.parts) == self.opened.part_count or not epochs.any(), "not fetched"
+        # A block is the range that is shuffled: one part in the first epoch, and then all (-1).
         blocks = np.where(epochs == 0, self._part_of(index), -1)
         for epoch, block in set(zip(epochs.tolist(), blocks.tolist(), strict=True)):
-            start, stop = (0, self.size) if epoch else self.starts[block : block + 2].tolist()
-            mine = (epochs == epoch) & (blocks == block)
-            index[mine] = start + shuffled(
-                index[mine] - start, stop - start, f"{self.key}/{epoch}/{block}"
-            )
+            if epoch == 0:
+                start, stop = int(self.starts[block]), int(self.starts[block + 1])
+            else:
+                start, stop = 0, self.size
+            in_block = (epochs == epoch) & (blocks == block)
+            key = f"{self.key}/{epoch}/{block}"
+            index[in_block] = start + shuffled(index[in_block] - start, stop - start, key)
         rows = np.empty((len(index), self.seq_len + 1), np.int64)
-        for row, number, part in zip(
-            rows, index.tolist(), self._part_of(index).tolist(), strict=True
-        ):
+        parts = self._part_of(index).tolist()
+        for row, number, part in zip(rows, index.tolist(), parts, strict=True):
             self.parts[part].read((number - int(self.starts[part])) * self.seq_len, row)
         return rows
+
+    def describe(self, needed: int, share: str) -> str:
+        fetched, parts = len(self.parts), self.opened.part_count
+        epochs = needed / max(1, self.size) * fetched / parts
+        tokens = f"{self.opened.name}: {sum(map(len, self.parts)):,} tokens"
+        if fetched < parts:
+            return f"{tokens} in {fetched} of {parts} files{share}, about {epochs:.3g} epochs"
+        return f"{tokens}{share}, {epochs:.3g} epochs"
 
     def _part_of(self, index: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, index, side="right") - 1
 
 
 class Corpus:
-    def __init__(self, config: Training, opener: Opener, seed: int, rows: int) -> None:
+    def __init__(self, config: Config, opener: Opener, rows: int) -> None:
         """Open the sources, fetching enough of each for the first `rows` rows."""
-        named = config.sources or [Source(dataset=config.dataset, dataset_path=config.dataset_path)]
-        self.seq_len = config.seq_len
-        self.mixer = Mixer([source.weight for source in named])
-        self.needed = self.mixer.counts(rows)
-        self.sources = []
-        for number, (source, needed) in enumerate(zip(named, self.needed, strict=True)):
-            options = TextOptions(source.text_field or config.text_field, config.skip_bad_lines)
-            opened = opener.open(source.dataset or "", source.dataset_path, options)
-            self.sources.append(Epochs(opened, config, needed, f"{seed}/{number}"))
+        training = config.training
+        default = Source(dataset=training.dataset, dataset_path=training.dataset_path)
+        sources = training.sources or [default]
+        self.seq_len = training.seq_len
+        self.mix = SourceMix([source.weight for source in sources])
+        self.needed = self.mix.counts(rows)
+        self.sources = [
+            _open(source, config, opener, needed, key=f"{config.debug.seed}/{number}")
+            for number, (source, needed) in enumerate(zip(sources, self.needed, strict=True))
+        ]
 
     @property
     def identity(self) -> list[dict[str, object]]:
-        pairs = zip(self.sources, self.mixer.quotas.tolist(), strict=True)
+        pairs = zip(self.sources, self.mix.quotas.tolist(), strict=True)
         return [
-            {"content": s.opened.fingerprint, "quota": q, "held_out": len(s.holdout)}
-            for s, q in pairs
+            {"content": s.identity["content"], "quota": quota, "held_out": s.identity["held_out"]}
+            for s, quota in pairs
         ]
 
     @property
@@ -84,20 +99,27 @@ class Corpus:
         return hashlib.sha256(repr(self.identity).encode()).hexdigest()[:16]
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """Return those rows as [len(numbers), seq_len + 1] token ids."""
-        sources, ordinals = self.mixer.locate(numbers)
+        """Return the rows with these numbers, as [len(numbers), seq_len + 1] token ids."""
+        sources, ordinals = self.mix.locate(numbers)
         rows = np.empty((len(numbers), self.seq_len + 1), np.int64)
         for source in set(sources.tolist()):
             rows[sources == source] = self.sources[source].read(ordinals[sources == source])
         return rows
 
     def describe(self) -> list[str]:
-        lines = []
-        for source, needed, quota in zip(self.sources, self.needed, self.mixer.quotas, strict=True):
-            fetched, parts = len(source.parts), source.opened.part_count
-            epochs = needed / max(1, source.size) * fetched / parts
-            line = f"{source.opened.name}: {sum(map(len, source.parts)):,} tokens"
-            line += f" in {fetched} of {parts} files" * (fetched < parts)
-            line += f", {quota / self.mixer.quotas.sum():.3%} of rows" * (len(self.sources) > 1)
-            lines.append(f"{line}, {'about ' * (fetched < parts)}{epochs:.3g} epochs")
-        return lines
+        is_mix, shares = len(self.sources) > 1, self.mix.quotas / self.mix.quotas.sum()
+        return [
+            source.describe(needed, f", {share:.3%} of rows" if is_mix else "")
+            for source, needed, share in zip(self.sources, self.needed, shares, strict=True)
+        ]
+
+
+def _open(
+    source: Source, config: Config, opener: Opener, needed: int, key: str
+) -> TokenSource | PluginSource:
+    training, name = config.training, source.dataset or ""
+    if not source.dataset_path and (build := plugins.SOURCES.get(name.lower())):
+        row = build(config, opener.tokenizer)
+        return PluginSource(name, row, training.seq_len, opener.vocab_size)
+    options = TextOptions(source.text_field or training.text_field, training.skip_bad_lines)
+    return TokenSource(opener.open(name, source.dataset_path, options), training, needed, key)

@@ -1,7 +1,8 @@
-"""Text to measure a loss on: read in order, every token once, with the last rows padded."""
+"""Held-out text to measure a loss on. Every token is read once, in order, and short rows are padded."""
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -21,17 +22,17 @@ class HeldOut:
         self.starts = [0]
         for stream in streams:
             self.streams.append(stream)
-            self.starts.append(self.starts[-1] + -(-max(0, len(stream) - 1) // seq_len))
+            labels = max(0, len(stream) - 1)
+            self.starts.append(self.starts[-1] + math.ceil(labels / seq_len))
             if max_rows is not None and self.starts[-1] >= max_rows:
                 break
         self.rows = min(self.starts[-1], max_rows or self.starts[-1])
 
     def microbatch(self, numbers: range, eos: int | None) -> Microbatch:
-        """A number past the end gives a row that is all padding, so ranks stay in step."""
+        """Read these rows. Any past the end are all padding, so that the ranks stay in step."""
         rows = np.full((len(numbers), self.seq_len + 1), IGNORE, np.int64)
-        for row, number in zip(
-            rows, itertools.takewhile(lambda n: n < self.rows, numbers), strict=False
-        ):
+        in_range = itertools.takewhile(lambda number: number < self.rows, numbers)
+        for row, number in zip(rows, in_range, strict=False):
             index = bisect.bisect_right(self.starts, number) - 1
             stream, start = self.streams[index], (number - self.starts[index]) * self.seq_len
             stream.read(start, row[: len(stream) - start])

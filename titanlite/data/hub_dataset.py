@@ -23,13 +23,12 @@ SPLIT_WORDS = {
 
 class HubDataset:
     def __init__(self, name: str, default_split: str, cache: Path) -> None:
-        """`name` is owner/name[:subset[:split]]."""
-        self.repo, subset, split = [*name.split(":"), "", ""][:3]
-        split = split or default_split
-        pin = (
-            cache
-            / f"hub-{hashlib.sha256(f'{self.repo}:{subset}:{split}'.encode()).hexdigest()[:24]}.json"
-        )
+        """Pin the dataset's revision and files in `cache`. `name` is owner/name[:subset[:split]]."""
+        self.repo, _, rest = name.partition(":")
+        subset, _, rest = rest.partition(":")
+        split = rest.partition(":")[0] or default_split
+        digest = hashlib.sha256(f"{self.repo}:{subset}:{split}".encode()).hexdigest()[:24]
+        pin = cache / f"hub-{digest}.json"
         if not pin.exists():
             from huggingface_hub import HfApi
 
@@ -37,10 +36,8 @@ class HubDataset:
                 info = HfApi().dataset_info(self.repo, files_metadata=True, timeout=120)
             blobs = {file.rfilename: file.blob_id for file in info.siblings or ()}
             configs = (info.card_data and info.card_data.get("configs")) or []
-            files = {
-                file: blobs[file]
-                for file in _select(self.repo, sorted(blobs), configs, subset, split)
-            }
+            selected = _select(self.repo, sorted(blobs), configs, subset, split)
+            files = {file: blobs[file] for file in selected}
             write_atomically(pin, json.dumps({"revision": info.sha, "files": files}))
         listing = read_json(pin)
         self.revision: str = listing["revision"]
@@ -58,14 +55,16 @@ class HubDataset:
 def _select(
     repo: str, names: list[str], configs: list[dict[str, Any]], subset: str, split: str
 ) -> list[str]:
-    """Follow the dataset's card if it lists files, and otherwise go by folder and file names."""
+    """Return the split's files, as the dataset's card lists them, or else by their names."""
     skip = r"(^|/)(\.|readme|dataset_infos?\.json)"
     names = [n for n in names if file_format(n) in TEXT_FORMATS and not re.search(skip, n, re.I)]
     patterns: Any = None
     if configs:
         by_name = {config["config_name"]: config for config in configs}
         defaults = [
-            n for n, c in by_name.items() if c.get("default") or n == "default" or len(configs) == 1
+            name
+            for name, config in by_name.items()
+            if config.get("default") or name == "default" or len(configs) == 1
         ]
         config = by_name.get(subset or next(iter(defaults), ""))
         if config is None:
@@ -76,15 +75,17 @@ def _select(
     folder = f"{subset.strip('/')}/" if subset else ""
     names = [name for name in names if name.startswith(folder)]
     if patterns:
-        entries = [
-            e if isinstance(e, dict) else {"split": "train", "path": e} for e in _listed(patterns)
-        ]
-        globs = [folder + g for e in entries if e["split"] == split for g in _listed(e["path"])]
-        globs += [g.replace("**/", "") for g in globs]
-        chosen = [name for name in names if any(fnmatch.fnmatchcase(name, g) for g in globs)]
+        globs = []
+        for entry in _as_list(patterns):
+            if not isinstance(entry, dict):
+                entry = {"split": "train", "path": entry}
+            if entry["split"] == split:
+                globs += [folder + path for path in _as_list(entry["path"])]
+        globs += [glob.replace("**/", "") for glob in globs]
+        chosen = [name for name in names if any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
     else:
-        chosen = _named(names, SPLIT_WORDS.get(split, re.escape(split)))
-        if split == "train" and not _named(names, "|".join(SPLIT_WORDS.values())):
+        chosen = _with_word(names, SPLIT_WORDS.get(split, re.escape(split)))
+        if split == "train" and not _with_word(names, "|".join(SPLIT_WORDS.values())):
             chosen = names
     if not chosen:
         raise UserError(
@@ -93,9 +94,9 @@ def _select(
     return chosen
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _named(names: list[str], words: str) -> list[str]:
+def _with_word(names: list[str], words: str) -> list[str]:
     return [name for name in names if re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower())]

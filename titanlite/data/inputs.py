@@ -1,4 +1,4 @@
-"""From the files, folders and globs that a user names to a sorted list of files."""
+"""Turns the files, folders and globs that a user names into a sorted list of files."""
 
 import glob
 import logging
@@ -19,18 +19,18 @@ SHARD_SUFFIX = ".tokens"
 
 
 def holds_shards(folder: Path) -> bool:
-    """True if `prepare` has written here, finished or not. A copy may lack the hidden lock."""
+    """Return whether `prepare` has written here, finished or not. A copy may lack the hidden lock."""
     return (folder / LOCK).exists() or any(folder.glob(f"shard-*{SHARD_SUFFIX}"))
 
 
 def file_format(file: Path | str) -> str:
-    """The lower-case extension under any compression's."""
+    """Return the lower-case extension, ignoring that of a compression: ".txt" for "a.TXT.gz"."""
     stem, extension = os.path.splitext(os.fspath(file).lower())
     return os.path.splitext(stem)[1] if extension in COMPRESSIONS else extension
 
 
 def expand(name: str) -> list[Path]:
-    """The path that `name` is, or else those that it matches as a glob."""
+    """Return the path `name` if it exists, and otherwise the paths that it matches as a glob."""
     name = os.path.expanduser(name)
     if not os.path.exists(name) and os.path.exists(f"{name}.idx"):
         name += ".bin"  # Megatron names its pairs without the extension.
@@ -41,14 +41,14 @@ def expand(name: str) -> list[Path]:
 
 
 def find_files(inputs: Sequence[str]) -> list[Path]:
-    """A folder gives its files of known formats. A file that is named or matched is always taken."""
+    """List the files. A folder gives those of known formats, and a file or a glob gives any."""
     found: dict[Path, None] = {}
     for name in inputs:
         for path in expand(name):
-            if path.is_dir():
-                found |= dict.fromkeys(() if "**" in name else _in_folder(path))
-            else:
+            if not path.is_dir():
                 found[path.with_suffix(".bin") if path.suffix == ".idx" else path] = None
+            elif "**" not in name:  # A recursive glob has already matched the files it wants.
+                found |= dict.fromkeys(_in_folder(path))
     if not found:
         formats = ", ".join(TEXT_FORMATS + TOKEN_FORMATS)
         raise UserError(
@@ -79,10 +79,14 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follow links, each folder once. Hidden entries and prepared shards are not text."""
+    """Yield the files, except hidden ones and prepared shards. Links are followed, once each."""
     if folder.resolve() in seen or holds_shards(folder):
         return
     seen.add(folder.resolve())
     for entry in sorted(folder.iterdir()):
-        if not entry.name.startswith("."):
-            yield from _walk(entry, seen) if entry.is_dir() else [entry]
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, seen)
+        else:
+            yield entry

@@ -1,4 +1,4 @@
-"""Rows become microbatches, read and pinned ahead of time, off the training thread."""
+"""Turns rows into microbatches, which another thread reads and pins ahead of time."""
 
 import contextlib
 import itertools
@@ -30,20 +30,24 @@ class Batch(NamedTuple):
 
     microbatches: list[Microbatch]
     rows: int
-    """In the whole step, on all ranks."""
+    """The number of rows in the whole step, on all ranks."""
     tokens: int
-    """The labels that count in the whole step, on all ranks."""
+    """The number of labels that count towards the loss in the whole step, on all ranks."""
+    step: int = 0
 
 
 def to_microbatch(rows: np.ndarray, eos: int | None) -> Microbatch:
-    """Split rows of seq_len + 1 tokens. With `eos`, a document starts after each one of those."""
-    tokens, labels = (
-        torch.from_numpy(part.astype(np.int64)) for part in (rows[:, :-1], rows[:, 1:])
-    )
+    """Split rows of seq_len + 1 tokens into inputs and labels.
+
+    If `eos` is given, a new document starts after each such token.
+    """
+    inputs = rows[:, :-1]
+    tokens = torch.from_numpy(inputs.astype(np.int64))
+    labels = torch.from_numpy(rows[:, 1:].astype(np.int64))
     if eos is None:
         return Microbatch(tokens, labels)
     is_start = np.ones(tokens.shape, dtype=bool)
-    is_start[:, 1:] = rows[:, :-2] == eos
+    is_start[:, 1:] = inputs[:, :-1] == eos
     offsets = np.append(np.flatnonzero(is_start), is_start.size)
     positions = np.arange(is_start.size) - np.repeat(offsets[:-1], np.diff(offsets))
     documents = torch.from_numpy(offsets.astype(np.int32))
@@ -57,7 +61,7 @@ def prefetched(
     """Yield `read(step)` for each step, computed on another thread."""
     closing = threading.Event()
 
-    def guarded(step: int) -> tuple[Batch | None, Exception | None]:
+    def read_or_error(step: int) -> tuple[Batch | None, Exception | None]:
         # torchdata would wrap the error's message in a traceback.
         try:
             return read(step), None
@@ -65,7 +69,7 @@ def prefetched(
             return None, error
 
     wanted = itertools.takewhile(lambda _: not closing.is_set(), steps)
-    node = nodes.Prefetcher(nodes.IterableWrapper(map(guarded, wanted)), STEPS_AHEAD)
+    node = nodes.Prefetcher(nodes.IterableWrapper(map(read_or_error, wanted)), STEPS_AHEAD)
     results = iter(nodes.Loader(nodes.PinMemory(node) if pin else node))
 
     def batches() -> Iterator[Batch]:

@@ -41,25 +41,27 @@ def write(folder: Path, tokenizer: Tokenizer, contents: dict[str, Any]) -> None:
 def read(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).exists():
         raise UserError(f"{folder} is not finished. Run its `titanlite prepare` command again.")
-    found = read_json(folder / MANIFEST)
-    if found.get("format_version") != VERSION:
+    manifest = read_json(folder / MANIFEST)
+    if manifest.get("format_version") != VERSION:
         raise UserError(
-            f"{folder / MANIFEST} has format version {found.get('format_version')}, and this "
+            f"{folder / MANIFEST} has format version {manifest.get('format_version')}, and this "
             f"titanlite reads {VERSION}. Upgrade it."
         )
+    if not _is_intact(manifest):
+        raise UserError(f"{folder / MANIFEST} is damaged. Delete the folder and prepare it again.")
+    return manifest
+
+
+def _is_intact(manifest: dict[str, Any]) -> bool:
     try:
-        whole = (
-            sum(s["tokens"] for s in found["shards"] if s["file"] and s["sha256"])
-            == found["tokens"]
-        )
-        whole = (
-            whole and found["dtype"] in ("uint16", "uint32") and found["tokenizer"]["fingerprint"]
+        shards = [shard for shard in manifest["shards"] if shard["file"] and shard["sha256"]]
+        return (
+            sum(shard["tokens"] for shard in shards) == manifest["tokens"]
+            and manifest["dtype"] in ("uint16", "uint32")
+            and bool(manifest["tokenizer"]["fingerprint"])
         )
     except (KeyError, TypeError):
-        whole = False
-    if not whole:
-        raise UserError(f"{folder / MANIFEST} is damaged. Delete the folder and prepare it again.")
-    return found
+        return False
 
 
 def verify(folder: Path) -> None:
@@ -72,17 +74,14 @@ def verify(folder: Path) -> None:
 
 
 def prepared_folders(path: Path) -> list[Path]:
-    """The folders of shards at `path`: itself, or all the parts that several machines wrote."""
+    """Return the folders of shards at `path`: itself, or the parts that several machines wrote."""
     folder = path.parent if path.name == MANIFEST else path
     if not folder.is_dir():
         return []
     if holds_shards(folder):
         return [folder]
-    totals = {
-        int(m[1])
-        for p in folder.glob("part-*-of-*/")
-        if (m := re.fullmatch(r"part-\d+-of-(\d+)", p.name))
-    }
+    matches = (re.fullmatch(r"part-\d+-of-(\d+)", p.name) for p in folder.glob("part-*-of-*/"))
+    totals = {int(match[1]) for match in matches if match}
     if len(totals) > 1:
         raise UserError(f"{folder} mixes splits into {sorted(totals)} parts. Delete all but one.")
     parts = [folder / part_name(index, total) for total in totals for index in range(total)]

@@ -23,26 +23,26 @@ class Piece(NamedTuple):
 
 
 def pieces(texts: Iterable[Text | Skipped], tokenizer: Tokenizer) -> Iterator[Piece | Skipped]:
-    held, first = "", True
+    pending, first = "", True
     for item in texts:
         if isinstance(item, Skipped):
             yield item
             continue
-        held, start = held + item.text, 0
-        while len(held) - start > PIECE_CHARS + CONTEXT_CHARS:
-            end, following = _cut(held, start + PIECE_CHARS, tokenizer)
-            yield Piece(held[start:end], first, False)
-            start, first = following, False
-        held = held[start:]
+        pending, start = pending + item.text, 0
+        while len(pending) - start > PIECE_CHARS + CONTEXT_CHARS:
+            end, next_start = _cut(pending, start + PIECE_CHARS, tokenizer)
+            yield Piece(pending[start:end], first, last=False)
+            start, first = next_start, False
+        pending = pending[start:]
         if item.last:
-            yield Piece(held, first, True)
-            held, first = "", True
+            yield Piece(pending, first, last=True)
+            pending, first = "", True
 
 
 def _cut(text: str, limit: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Return where one piece ends and the next starts, near `limit`, as the tokenizer confirms."""
-    window = text[limit - PIECE_CHARS // 8 : limit][::-1]
-    word_ends = (limit - 1 - match.start() for match in re.finditer(r"\W\w", window))
+    """Return where a piece ends and the next starts: near `limit`, where a cut changes no token."""
+    backwards = text[limit - PIECE_CHARS // 8 : limit][::-1]
+    word_ends = (limit - 1 - match.start() for match in re.finditer(r"\W\w", backwards))
     for end in itertools.chain(itertools.islice(word_ends, TRIES), range(limit, limit - TRIES, -1)):
         before, after = text[end - CONTEXT_CHARS : end], text[end : end + CONTEXT_CHARS]
         whole, left = tokenizer.encode(before + after), tokenizer.encode(before)

@@ -44,22 +44,20 @@ COUNTS = ("documents", "tokens", "text_bytes", "skipped_lines")
 class _Batch(NamedTuple):
     items: list[Piece | Skipped]
     resume_at: tuple[int, int]
-    """The file, and the number of its items, that come after this batch."""
+    """The index of the file to go on with after this batch, and how many of its items are done."""
 
 
 def signature(files: Sequence[Path], tokenizer: Tokenizer, options: TextOptions) -> str:
-    """Changes whenever preparing these files could give other tokens."""
-    digest = hashlib.sha256(
-        repr((manifest.VERSION, tokenizer.fingerprint, dataclasses.astuple(options))).encode()
-    )
+    """Return a hash that changes whenever preparing these files could give other tokens."""
+    settings = (manifest.VERSION, tokenizer.fingerprint, dataclasses.astuple(options))
+    digest = hashlib.sha256(repr(settings).encode())
     for file in files:
         try:
             stat = file.stat()
         except OSError as error:
             raise UserError(f"cannot read {file}: {error.strerror}. Check the path.") from None
-        digest.update(
-            repr((str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode()
-        )
+        identity = (str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        digest.update(repr(identity).encode())
     return digest.hexdigest()[:24]
 
 
@@ -74,16 +72,15 @@ def prepare(
     """Write shards to `out`, or finish doing so, and return their manifest, which is written last."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        # One listing, since another process may write the journal between two looks.
+        # List the folder only once, since another process may write the journal at any moment.
         names = [name for name in os.listdir(out) if not name.startswith(".")]
         if names and JOURNAL not in names:
             raise UserError(f"{out} already holds other files. Choose an empty folder.")
         with filelock.FileLock(out / LOCK):
             journal = _open_journal(out, f"{signature(files, tokenizer, options)}/{shard_tokens}")
             if not (out / MANIFEST).exists():
-                _write_shards(
-                    files, out, tokenizer, options, workers or _cores(), shard_tokens, journal
-                )
+                workers = workers or _cores()
+                _write_shards(files, out, tokenizer, options, workers, shard_tokens, journal)
                 tokenizer.save(out / "tokenizer")
                 manifest.write(out, tokenizer, {key: journal[key] for key in (*COUNTS, "shards")})
     except OSError as error:
@@ -126,13 +123,10 @@ def _write_shards(
 ) -> None:
     if journal["shards"]:
         log.info("Continuing after %d finished shard(s).", len(journal["shards"]))
+    batches = _batches(files, tokenizer, options, *journal["resume_at"])
     with (
         _progress(len(files)) as show,
-        contextlib.closing(
-            _tokenized(
-                _batches(files, tokenizer, options, *journal["resume_at"]), tokenizer, workers
-            )
-        ) as results,
+        contextlib.closing(_tokenized(batches, tokenizer, workers)) as results,
     ):
         # A shard ends with a batch, so a restart forms the same batches and writes the same bytes.
         for head in results:
@@ -152,7 +146,7 @@ def _write_shards(
             journal["shards"].append({"file": name, "tokens": count, "sha256": digest.hexdigest()})
             write_atomically(out / JOURNAL, json.dumps(journal))
     if not journal["tokens"]:
-        more = f" and {len(files) - 1} more" * (len(files) > 1)
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         raise UserError(
             f"there is no text in {files[0]}{more} ({journal['skipped_lines']} lines skipped)."
         )
@@ -167,10 +161,10 @@ def _count(journal: dict[str, Any], batch: _Batch, tokens: int) -> None:
             if journal["skipped_lines"] <= 5:
                 log.warning("Skipping %s.", item.why)
         else:
-            journal["documents"] += item.last
-            journal["text_bytes"] += (
-                len(item.text) if item.text.isascii() else len(item.text.encode())
-            )
+            if item.last:
+                journal["documents"] += 1
+            text = item.text
+            journal["text_bytes"] += len(text) if text.isascii() else len(text.encode())
 
 
 def _batches(
@@ -199,7 +193,11 @@ def _tokenized(batches: Iterator[_Batch], tokenizer: Tokenizer, workers: int) ->
         texts = [item for item in batch.items if isinstance(item, Piece)]
         parts = [np.empty(0, dtype)]
         for piece, ids in zip(texts, tokenizer.encode_batch([p.text for p in texts]), strict=True):
-            parts += [opening] * piece.first + [ids] + [closing] * piece.last
+            if piece.first:
+                parts.append(opening)
+            parts.append(ids)
+            if piece.last:
+                parts.append(closing)
         return batch, np.concatenate(parts, dtype=dtype, casting="unsafe")
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers are the parallelism.
@@ -215,7 +213,7 @@ def _tokenized(batches: Iterator[_Batch], tokenizer: Tokenizer, workers: int) ->
 
 @contextlib.contextmanager
 def _progress(files: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A live line on a terminal, and otherwise a log line every half minute."""
+    """Show progress as a live line on a terminal, and otherwise as a log line every half minute."""
     status = rich.status.Status("Tokenizing", console=rich.console.Console(stderr=True))
     live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
     start = shown = time.monotonic()

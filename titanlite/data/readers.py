@@ -1,4 +1,4 @@
-"""Text files of every format as a stream of documents, in bounded memory."""
+"""Reads text files of every format as a stream of documents, in bounded memory."""
 
 import codecs
 import io
@@ -31,7 +31,7 @@ class TextOptions:
 
 
 class Text(NamedTuple):
-    """A document, or a run of a long one."""
+    """A document, or one part of a long one."""
 
     text: str
     last: bool = True
@@ -75,11 +75,9 @@ class _Reader:
         with self.file.open("rb") as raw:
             if compression and not raw.peek(1):
                 raise OSError("the archive has no bytes")
-            stream: Any = (
-                io.BufferedReader(pa.CompressedInputStream(raw, compression))
-                if compression
-                else raw
-            )
+            stream: Any = raw
+            if compression:
+                stream = io.BufferedReader(pa.CompressedInputStream(raw, compression))
             head = stream.peek(4096)
             if ARCHIVE.match(head):
                 raise UserError(
@@ -89,10 +87,12 @@ class _Reader:
             if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
                 raise UserError(f"{self.where()}: this is UTF-16 or binary. Save it as UTF-8.")
             if head.startswith(codecs.BOM_UTF8):
-                head = head[len(stream.read(3)) :]
+                bom = stream.read(len(codecs.BOM_UTF8))
+                head = head[len(bom) :]
+            spans_lines = SPANS_LINES if self.format == ".json" else SURELY_SPANS_LINES
             if self.format not in (".json", ".jsonl", ".ndjson"):
                 yield from self._plain(stream)
-            elif (SPANS_LINES if self.format == ".json" else SURELY_SPANS_LINES).match(head):
+            elif spans_lines.match(head):
                 yield from self._json(stream)
             else:
                 yield from self._lines(stream)
@@ -147,18 +147,16 @@ class _Reader:
                 except UnicodeDecodeError:
                     yield self._bad("this is not UTF-8")
                 except (ValueError, RecursionError) as error:
-                    yield self._bad(
-                        f"not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
-                    )
+                    reason = getattr(error, "msg", "too deep or too long")
+                    yield self._bad(f"not valid JSON ({reason})")
                 else:
                     yield from self._record(record)
             self.line += 1
 
     def _decoded(self, stream: BinaryIO) -> Iterator[str]:
         """Yield the text in chunks, with Unix line ends."""
-        decoder = io.IncrementalNewlineDecoder(
-            codecs.getincrementaldecoder("utf-8")(), translate=True
-        )
+        utf8 = codecs.getincrementaldecoder("utf-8")()
+        decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
         line = 1
         for data in itertools.chain(iter(lambda: stream.read(READ_BYTES), b""), [b""]):
             try:
@@ -170,7 +168,7 @@ class _Reader:
             yield text
 
     def _plain(self, stream: BinaryIO) -> Iterator[Text]:
-        """The file is one document, less the blank lines at its two ends."""
+        """Yield the file as one document, without the blank lines at its two ends."""
         started, blank = False, ""
         for chunk in self._decoded(stream):
             self.line += chunk.count("\n")
@@ -183,10 +181,11 @@ class _Reader:
                 started = True
                 yield Text(body, last=False)
         if started:
-            yield Text("".join(blank.partition("\n")[:2]))
+            end_of_line, newline, _ = blank.partition("\n")
+            yield Text(end_of_line + newline)
 
     def _json(self, stream: BinaryIO) -> Iterator[Text | Skipped]:
-        """An array of records, or records that span lines, without loading the whole file."""
+        """Read an array of records, or records that span lines, without loading the whole file."""
         chunks, decoder = self._decoded(stream), json.JSONDecoder()
         gap = re.compile(r"[\s,\[\]]*")
         text, at, depth = "", 0, 0

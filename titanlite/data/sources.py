@@ -1,4 +1,4 @@
-"""From a source's name or path to its streams of tokens, preparing text once, into a cache."""
+"""Opens a source's name or path as streams of tokens. Text is tokenized once, into a cache."""
 
 import glob
 import hashlib
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from titanlite import plugins
 from titanlite.data import manifest
 from titanlite.data.hub_dataset import HubDataset
 from titanlite.data.inputs import MANIFEST, TOKEN_FORMATS, expand, file_format, find_files
@@ -49,30 +50,30 @@ class Opener:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "titanlite"
         self.cache = Path(cache or home).expanduser()
         self.foreign: list[Path] = []
-        """Token files with ids that the tokenizer lacks, so they were made by another."""
+        """The token files that have ids which the tokenizer lacks, so another one made them."""
 
     def open(
         self, dataset: str, path: str | None, options: TextOptions, split: str = "train"
     ) -> Opened:
         """Open `path` if it is given, and otherwise the named dataset."""
-        if path and dataset in C4 and any(Path(path, "en").glob("c4-*")):  # A clone of it.
-            path = os.path.join(glob.escape(path), "en", f"c4-{C4[dataset].split(':')[2]}.*")
+        if path and dataset in C4 and any(Path(path, "en").glob("c4-*")):  # This is a clone of C4.
+            _, _, c4_split = C4[dataset].split(":")
+            path = os.path.join(glob.escape(path), "en", f"c4-{c4_split}.*")
         elif not path and dataset == "c4_test" and Path(C4_TEST).is_dir():
             path = C4_TEST
         elif not path and dataset == "c4_test":
             log.warning("%s does not exist, so c4_test is the built-in %s.", C4_TEST, STDLIB)
             dataset = STDLIB
         if path or dataset == STDLIB:
-            stream = self.local(
-                [path or os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py")], options
-            )
+            pattern = path or os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py")
+            stream = self.local([pattern], options)
             return Opened(path or dataset, stream.fingerprint, iter([stream]))
         if os.path.exists(dataset) and dataset not in C4:
             raise UserError(f"the dataset {dataset!r} is a path. Give it as dataset_path.")
         if "/" not in C4.get(dataset, dataset):
             raise UserError(
-                f"there is no dataset {dataset!r}.{did_you_mean(dataset, [*C4, STDLIB])} Use {STDLIB}, "
-                "c4, a Hub name such as owner/name, or dataset_path."
+                f"there is no dataset {dataset!r}.{did_you_mean(dataset, [*C4, STDLIB, *plugins.SOURCES])} "
+                f"Use {STDLIB}, c4, a Hub name such as owner/name, or dataset_path. {plugins.HINT}"
             )
         return self._remote(dataset, options, split)
 

@@ -27,7 +27,7 @@ class Stream:
         return cut
 
     def rows(self, seq_len: int) -> int:
-        """A row's last token, which is only a label, is also the next row's first."""
+        """Count the whole rows. A row's last token, which is only a label, also starts the next."""
         return max(0, len(self) - 1) // seq_len
 
     def read(self, start: int, out: np.ndarray) -> None:
@@ -42,7 +42,7 @@ class Stream:
 
 
 def check_ids(ids: np.ndarray, file: TokenFile, vocab_size: int) -> None:
-    """On a GPU a bad id would be an assert in the embedding, with no hint of where it came from."""
+    """Refuse a bad id here. On a GPU it would be an assert in the embedding that names no file."""
     low, high = int(ids.min()), int(ids.max())
     if low < 0 or high >= vocab_size:
         raise UserError(

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import mmap
 import os
 import struct
@@ -36,7 +37,7 @@ class TokenFile(NamedTuple):
         return self
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """A view of up to `count` ids."""
+        """Return a view of up to `count` ids."""
         try:
             stat = os.stat(self.path)
             if stat.st_size != self.offset + self.tokens * self.dtype.itemsize:
@@ -51,7 +52,7 @@ class TokenFile(NamedTuple):
         return np.frombuffer(memory, self.dtype, count, at)
 
     def sample(self) -> np.ndarray:
-        """Evenly spaced runs, the first and last included. A small file is taken whole."""
+        """Read evenly spaced runs of ids, the first and last included, or all of a small file."""
         if self.tokens <= 256 * SAMPLE_TOKENS:
             return self.read(0, self.tokens)
         starts = np.linspace(0, self.tokens - SAMPLE_TOKENS, SAMPLES, dtype=np.int64)
@@ -75,10 +76,10 @@ def open_token_file(path: Path) -> TokenFile:
             raise UserError(
                 f"{path} is not a plain .npy or .bin, and is among files that are. Name it apart."
             )
-        indexes = [
-            index for suffix in (".idx", ".IDX") if (index := path.with_suffix(suffix)).exists()
-        ]
-        return (_megatron(path, indexes[0]) if indexes else _llmc_or_nanogpt(path)).check_size()
+        for suffix in (".idx", ".IDX"):
+            if (index := path.with_suffix(suffix)).exists():
+                return _megatron(path, index).check_size()
+        return _llmc_or_nanogpt(path).check_size()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
@@ -100,17 +101,17 @@ def _npy(path: Path) -> TokenFile:
 
 
 def _megatron(path: Path, index: Path) -> TokenFile:
-    """Sequences lie end to end in the .bin, so the last one's place gives the total."""
+    """Read the index. Sequences lie end to end, so the last one's end is the total length."""
     with index.open("rb") as stream:
         try:
-            magic, version, code, sequences, _ = MEGATRON_HEADER.unpack(
-                stream.read(MEGATRON_HEADER.size)
-            )
+            header = stream.read(MEGATRON_HEADER.size)
+            magic, version, code, sequences, _ = MEGATRON_HEADER.unpack(header)
             if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
                 raise UserError(f"{index} is not a version 1 Megatron index of integer tokens.")
             dtype = np.dtype(MEGATRON_DTYPES[code])
             if not sequences:
                 return TokenFile(path, dtype, 0, 0)
+            # The header is followed by all the int32 lengths, and then all the int64 offsets.
             stream.seek(MEGATRON_HEADER.size + 4 * (sequences - 1))
             (length,) = struct.unpack("<i", stream.read(4))
             stream.seek(MEGATRON_HEADER.size + 4 * sequences + 8 * (sequences - 1))
@@ -131,12 +132,10 @@ def _llmc_or_nanogpt(path: Path) -> TokenFile:
             f"{path} has an llm.c header ({magic}, version {version}) that is not one of training tokens."
         )
     # nanoGPT writes bare uint16. Wider ids read that way would have a 0 or 1 in every other place.
-    halves = np.frombuffer(head[: len(head) // 2 * 2], "<u2")[1::2]
-    if (
-        len(halves) >= 32
-        and halves.max() <= 3 < np.frombuffer(head[: len(head) // 2 * 2], "<u2").max()
-    ):
+    ids = np.frombuffer(head, "<u2", count=len(head) // 2)
+    high_halves = ids[1::2]
+    if len(high_halves) >= 32 and high_halves.max() <= 3 < ids.max():
         raise UserError(
             f"{path} has no header and looks wider than uint16. Put its .idx beside it, or save it as .npy."
         )
-    return TokenFile(path, np.dtype("<u2"), 0, -(-path.stat().st_size // 2))
+    return TokenFile(path, np.dtype("<u2"), 0, math.ceil(path.stat().st_size / 2))

@@ -1,4 +1,4 @@
-"""One face for tiktoken encodings and Hugging Face tokenizers, and the ways to name one.
+"""One interface to tiktoken encodings and Hugging Face tokenizers, and the ways to name one.
 
 Text that looks like a special token, such as `<|endoftext|>`, is always ordinary text.
 """
@@ -70,7 +70,7 @@ class Tokenizer:
         raise NotImplementedError
 
     def files(self) -> dict[str, str]:
-        """The files of a folder that `load_tokenizer` reads back to an equal tokenizer."""
+        """Return the files of a folder that `load_tokenizer` reads back as an equal tokenizer."""
         raise NotImplementedError
 
     def _identity(self) -> Any:
@@ -85,7 +85,7 @@ class Tokenizer:
         return np.array([lengths.get(token, 0) for token in range(self.vocab_size + 1)])
 
     def byte_count(self, ids: np.ndarray) -> int:
-        """The bytes of text that these tokens stand for. Special tokens stand for none."""
+        """Count the bytes of text that these tokens stand for. Special tokens stand for none."""
         return int(self._lengths.take(ids, mode="clip").sum())
 
     @functools.cached_property
@@ -144,12 +144,10 @@ class HuggingFace(Tokenizer):
         self.inner.no_truncation()
         self.inner.no_padding()
         self.vocab_size = max(self.inner.get_vocab().values(), default=0) + 1
-        beside = [
-            file.with_name(name) for name in ("special_tokens_map.json", "tokenizer_config.json")
-        ]
-        self.settings = {
-            k: v for path in beside if path.exists() for k, v in read_json(path).items()
-        }
+        self.settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if (path := file.with_name(name)).exists():
+                self.settings |= read_json(path)
         self.bos = self._special("bos_token", USUAL_BOS)
         eos = self._special("eos_token", USUAL_EOS)
         if eos is None:
@@ -166,15 +164,15 @@ class HuggingFace(Tokenizer):
         self.inner.encode_special_tokens = True
 
     def _special(self, key: str, usual: Sequence[str]) -> int | None:
-        named = self.settings.get(key)
-        names = (
-            usual
-            if key not in self.settings
-            else [named["content"] if isinstance(named, dict) else named]
-        )
-        return next(
-            (i for name in names if name and (i := self.inner.token_to_id(name)) is not None), None
-        )
+        """Return the id of the token that the settings name, or else of the first usual one."""
+        names = usual
+        if key in self.settings:
+            named = self.settings[key]
+            names = [named["content"] if isinstance(named, dict) else named]
+        for name in names:
+            if name and (token := self.inner.token_to_id(name)) is not None:
+                return token
+        return None
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         encoded = self.inner.encode_batch_fast(texts, add_special_tokens=False)
@@ -185,9 +183,8 @@ class HuggingFace(Tokenizer):
 
     def _identity(self) -> Any:
         described = json.loads(self.source)
-        return [
-            described.get(part) for part in ("model", "normalizer", "pre_tokenizer", "added_tokens")
-        ]
+        parts = ("model", "normalizer", "pre_tokenizer", "added_tokens")
+        return [described.get(part) for part in parts]
 
     def _byte_lengths(self) -> dict[int, int]:
         byte_level = "ByteLevel" in repr(self.inner.decoder) + repr(self.inner.pre_tokenizer)
@@ -195,10 +192,9 @@ class HuggingFace(Tokenizer):
             i: len(token) if byte_level else len(re.sub(r"<0x..>|\u2581", " ", token).encode())
             for token, i in self.inner.get_vocab().items()
         }
-        added = self.inner.get_added_tokens_decoder().items()
-        return lengths | {
-            i: 0 if token.special else len(token.content.encode()) for i, token in added
-        }
+        for i, token in self.inner.get_added_tokens_decoder().items():
+            lengths[i] = 0 if token.special else len(token.content.encode())
+        return lengths
 
     def files(self) -> dict[str, str]:
         names = {"bos_token": self.bos, "eos_token": self.eos}
@@ -217,15 +213,13 @@ def load_tokenizer(name: str) -> Tokenizer:
         log.warning("%s does not exist, so the tokenizer is the built-in %r.", name, BUILT_IN)
         name = BUILT_IN
     if name.lower() == BUILT_IN:
-        return Tiktoken(
-            r"[\s\S]{1,64}", {bytes([n]): n for n in range(256)}, {"<|endoftext|>": 256}
-        )
+        ranks = {bytes([n]): n for n in range(256)}
+        return Tiktoken(r"[\s\S]{1,64}", ranks, {"<|endoftext|>": 256})
     if not path.exists() and name.lower() in tiktoken.list_encoding_names():
         return _named_encoding(name.lower())
     if not path.exists() and hub.is_hub_name(name):
-        path = hub.download_model(
-            name, ["tokenizer*.json", "tokenizer.model", "special_tokens_map.json"]
-        )
+        patterns = ["tokenizer*.json", "tokenizer.model", "special_tokens_map.json"]
+        path = hub.download_model(name, patterns)
     if path.is_dir():
         names = (SAVED_TIKTOKEN, "tokenizer.json", "tokenizer.model", "original/tokenizer.model")
         found = next((path / n for n in names if (path / n).is_file()), None)
@@ -257,7 +251,7 @@ def _named_encoding(name: str) -> Tiktoken:
 
 
 def _read_tiktoken_model(file: Path) -> Tiktoken:
-    """The file holds only the ranks. The pattern and the special tokens are Llama 3's."""
+    """Read the ranks, which are all that the file holds. The rest is taken to be Llama 3's."""
     ranks = {}
     for number, line in enumerate(file.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
         if not line.strip():
@@ -275,6 +269,5 @@ def _read_tiktoken_model(file: Path) -> Tiktoken:
             f"{file} lacks single bytes or repeats a rank. Is it cut off? Fetch it again."
         )
     first = max(ranks.values()) + 1
-    return Tiktoken(
-        LLAMA3_PATTERN, ranks, {name: first + n for n, name in enumerate(LLAMA3_SPECIALS)}
-    )
+    specials = {name: first + n for n, name in enumerate(LLAMA3_SPECIALS)}
+    return Tiktoken(LLAMA3_PATTERN, ranks, specials)

@@ -1,4 +1,4 @@
-"""Any of our tokenizers as the files that transformers reads."""
+"""Converts any of our tokenizers to the files that transformers reads."""
 
 import json
 
@@ -26,7 +26,10 @@ def hugging_face_files(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _as_bpe(tokenizer: Tiktoken) -> tokenizers.Tokenizer:
-    """tiktoken merges the pair whose join has the lowest rank, so every split of a token is a merge."""
+    """Convert the ranks to BPE merges.
+
+    tiktoken merges the pair whose join has the lowest rank, so every split of a token is a merge.
+    """
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     letters = {byte: chr(256 + n) for n, byte in enumerate(others)}  # GPT-2's alphabet for bytes

@@ -1,4 +1,4 @@
-"""Which source each row comes from: a fixed pattern, in which no source is ever a row off its share."""
+"""Assigns rows to sources in a fixed pattern, which keeps each within one row of its share."""
 
 import heapq
 import math
@@ -13,7 +13,7 @@ MAX_PERIOD = 100_000
 
 
 def quotas(weights: Sequence[float]) -> list[int]:
-    """Rows per period for each source: exact if the weights allow, and else to 1 in 100,000."""
+    """Return each source's rows per period: exact if the weights allow, or to 1 in 100,000."""
     exact = [Fraction(repr(float(weight))) for weight in weights]
     shares = [weight / sum(exact) for weight in exact]
     period = min(math.lcm(*(share.denominator for share in shares)), MAX_PERIOD)
@@ -29,7 +29,7 @@ def quotas(weights: Sequence[float]) -> list[int]:
     return counts
 
 
-class Mixer:
+class SourceMix:
     def __init__(self, weights: Sequence[float]) -> None:
         self.quotas = np.array(quotas(weights))
         self.sources, self.ordinals = _pattern(self.quotas.tolist())
@@ -41,15 +41,17 @@ class Mixer:
         return sources, periods * self.quotas[sources] + self.ordinals[places]
 
     def counts(self, rows: int) -> list[int]:
-        """How many of the first `rows` rows each source gives."""
+        """Return how many of the first `rows` rows each source gives."""
         periods, rest = divmod(rows, len(self.sources))
-        return (
-            periods * self.quotas + np.bincount(self.sources[:rest], minlength=len(self.quotas))
-        ).tolist()
+        in_last_period = np.bincount(self.sources[:rest], minlength=len(self.quotas))
+        return (periods * self.quotas + in_last_period).tolist()
 
 
 def _pattern(quotas: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Earliest deadline first, among the sources that are not ahead of their share."""
+    """Return the source of each row of a period, and the row's ordinal in that source.
+
+    Among the sources that are not ahead of their share, the one with the earliest deadline goes next.
+    """
     period = sum(quotas)
     given = [0] * len(quotas)
     waiting = [(0, source) for source in range(len(quotas))]
@@ -57,9 +59,10 @@ def _pattern(quotas: list[int]) -> tuple[np.ndarray, np.ndarray]:
     pattern = []
     for place in range(period):
         while waiting and waiting[0][0] <= place:
-            source = heapq.heappop(waiting)[1]
-            heapq.heappush(ready, (-(-(given[source] + 1) * period // quotas[source]), source))
-        source = heapq.heappop(ready)[1]
+            _, source = heapq.heappop(waiting)
+            deadline = math.ceil((given[source] + 1) * period / quotas[source])
+            heapq.heappush(ready, (deadline, source))
+        _, source = heapq.heappop(ready)
         pattern.append((source, given[source]))
         given[source] += 1
         heapq.heappush(waiting, (given[source] * period // quotas[source], source))

@@ -15,11 +15,12 @@ from titanlite import load_config
 from titanlite.errors import RunFailure
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.ops import compiler
-from titanlite.parallel.compile import BlockCompiler
 from titanlite.parallel.layout import Layout
-from titanlite.parallel.watchdog import Watchdog
-from titanlite.parallel.world import World
-from titanlite.train import compiling
+from titanlite.parallel.mesh import World
+from titanlite.runtime.watchdog import Watchdog
+from titanlite.torch_private import is_compile_error
+from titanlite.train import compile_default
+from titanlite.transforms.compile import BlockCompiler
 
 SMALL = ["--model.args.n_layers=1", "--checkpoint.enable", "--lr_scheduler.total_steps=3"]
 SMALL += ["--compile.backend=eager"]
@@ -27,10 +28,10 @@ EXACT = "--parallelism.expert_parallel_degree=2 --parallelism.expert_dispatch=ex
 
 
 def default_on_a_gpu(words, trial, monkeypatch):
-    monkeypatch.setattr(compiling, "trial_failure", lambda *_: trial)
+    monkeypatch.setattr(compile_default, "trial_failure", lambda *_: trial)
     world = mock.Mock(device=torch.device("cuda"), gather=lambda value: [None, value])
-    with mock.patch.object(compiling.log, "warning") as warn:
-        compiled = compiling.is_compiled(load_config(None, words.split()), world, None)
+    with mock.patch.object(compile_default.log, "warning") as warn:
+        compiled = compile_default.is_compiled(load_config(None, words.split()), world, None)
     return compiled, "".join(call.args[0] % call.args[1:] for call in warn.call_args_list)
 
 
@@ -51,9 +52,9 @@ def test_a_gpu_job_is_compiled_or_says_why_not(words, trial, reason, monkeypatch
 
 def test_a_trial_notices_that_compiling_is_switched_off():
     cpu = torch.device("cpu")
-    assert compiling.trial_failure("eager", cpu) is None
+    assert compile_default.trial_failure("eager", cpu) is None
     with torch.compiler.set_stance("force_eager"):
-        assert compiling.trial_failure("eager", cpu)
+        assert compile_default.trial_failure("eager", cpu)
 
 
 def setting(run):
@@ -72,13 +73,13 @@ def test_a_resume_keeps_its_runs_setting(compiled, tmp_path):
 def test_a_block_that_cannot_be_compiled_ends_only_a_job_that_asked(tmp_path, monkeypatch):
     train(tmp_path / "eager", *SMALL, family="llama3")
     train(tmp_path / "run", *SMALL, "--compile.enable", "--training.steps=1", family="llama3")
-    compute = FeedForward.compute
+    forward = FeedForward.forward
 
     def with_a_graph_break(*args):
         torch._dynamo.graph_break()
-        return compute(*args)
+        return forward(*args)
 
-    monkeypatch.setattr(FeedForward, "compute", with_a_graph_break)
+    monkeypatch.setattr(FeedForward, "forward", with_a_graph_break)
     with pytest.raises(torch._dynamo.exc.Unsupported):
         command("train", *job(tmp_path / "run", *SMALL, "--compile.enable", family="llama3"))
     said = train(tmp_path / "run", *SMALL, family="llama3")
@@ -92,7 +93,7 @@ def test_a_block_that_cannot_be_compiled_ends_only_a_job_that_asked(tmp_path, mo
 def test_a_launch_that_cannot_compile_leaves_the_run_compiled(tmp_path):
     run = tmp_path / "run"
     train(run, *SMALL, "--compile.enable", "--training.steps=1", family="llama3")
-    with mock.patch.object(compiling, "trial_failure", return_value="the cache is full."):
+    with mock.patch.object(compile_default, "trial_failure", return_value="the cache is full."):
         assert "runs eagerly" in train(run, *SMALL, "--training.steps=2", family="llama3").err
     assert "Compiled: model and loss" in train(run, *SMALL, family="llama3").out
 
@@ -105,15 +106,15 @@ def test_errors_of_any_class_are_told_apart_by_whether_anything_ran(monkeypatch)
 
     varying = torch.ones(3)
     torch._dynamo.mark_dynamic(varying, 0)
-    assert compiler.is_compile_error(error_of(lambda x: sum(x[i] for i in range(len(x))), varying))
-    assert not compiler.is_compile_error(error_of(lambda i: torch.ones(2)[i], torch.tensor([5])))
+    assert is_compile_error(error_of(lambda x: sum(x[i] for i in range(len(x))), varying))
+    assert not is_compile_error(error_of(lambda i: torch.ones(2)[i], torch.tensor([5])))
     monkeypatch.setattr(compiler, "MOST_VARIANTS", 0)
-    assert compiler.is_compile_error(error_of(lambda x: x + 1, torch.ones(3)))
+    assert is_compile_error(error_of(lambda x: x + 1, torch.ones(3)))
 
 
 def give_up_on(ranks):
-    config = load_config(None, ["--comm.init_timeout_seconds=2"])
-    blocks = BlockCompiler(config, World(Layout(shard=2), torch.device("cpu")), optional=True)
+    world = World(Layout(shard=2), torch.device("cpu"))
+    blocks = BlockCompiler("eager", True, world.rank, lambda: world.whole_stage_reaches("eager", 2))
     if dist.get_rank() in ranks:
         blocks._give_up(RuntimeError("the disk is full"))
     return blocks.has_given_up

@@ -12,9 +12,10 @@ from tests.support.saves import assert_same_run, assert_same_tensors, saving, su
 from titanlite import load_config
 from titanlite.errors import UserError
 from titanlite.models import resolve
-from titanlite.nn.converters import convert
 from titanlite.nn.decoder import Decoder
-from titanlite.train import selection
+from titanlite.ops.backends import Target
+from titanlite.train import kernels
+from titanlite.transforms.quantize import convert
 
 SHALLOW = "--model.args.n_layers=2"
 SPLIT = ["--parallelism.expert_parallel_degree=2", "--parallelism.expert_capacity_factor=4"]
@@ -91,7 +92,7 @@ def test_checkpoints_resume_bit_for_bit_and_move_between_precisions(tmp_path):
 def converted(family, *words):
     config = load_config(None, flags(family, SHALLOW, *words))
     with torch.device("meta"):
-        model = Decoder(resolve(config.model)[1])
+        model = Decoder(resolve(config)[1])
     lines = convert(model, config.model.converters, config.quantize, False)
     recipes = {n: m.precision.recipe for n, m in model.named_modules() if hasattr(m, "precision")}
     return lines, {name: recipe for name, recipe in recipes.items() if recipe}
@@ -155,12 +156,15 @@ def test_a_card_that_lacks_a_format_says_what_it_has(capability, recipe, message
     world = mock.Mock(device=torch.device("cuda"), on_each=lambda check: check())
 
     def check(*more):
-        selection._check_formats(load_config(None, small(recipe, *more)), world, torch.bfloat16)
+        config = load_config(
+            None, small(recipe, "--training.mixed_precision_param=bfloat16", *more)
+        )
+        kernels._check_formats(config, world, Target(capability, torch.bfloat16))
 
     with (
         mock.patch.object(torch.cuda, "get_device_capability", return_value=capability),
-        mock.patch.object(selection, "device_name", return_value="The card"),
-        mock.patch.object(selection, "Checker") as checker,
+        mock.patch.object(kernels, "device_name", return_value="The card"),
+        mock.patch.object(kernels, "Checker") as checker,
     ):
         checker().quantized_problem.return_value = None
         check("--quantize.emulate")

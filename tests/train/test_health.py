@@ -4,7 +4,7 @@ import itertools
 from tests.support.jobs import metrics
 from tests.support.memory import live_tensor_bytes
 from tests.support.runs import train
-from titanlite.train import health
+from titanlite.metrics import health
 
 
 def test_memory_is_flat_over_200_steps_with_validation_and_saves(tmp_path, monkeypatch):

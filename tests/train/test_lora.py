@@ -21,13 +21,13 @@ from tests.support.jobs import (
     FAMILIES,
     assert_same_training,
     flags,
-    make_trainee,
+    make_state,
     metrics,
     observe,
     random_batch,
     relative_gap,
 )
-from tests.support.models import parity_shape, random_tokens, randomize
+from tests.support.models import parity_config, random_tokens, randomize
 from tests.support.quantized import converters
 from tests.support.ranks import on_ranks
 from tests.support.runs import TEXT, command
@@ -35,9 +35,9 @@ from tests.support.saves import assert_same_run, saving, succeed, tensors
 from titanlite import load_config, load_model
 from titanlite.config.schema import Lora
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.lora import add_adapters
 from titanlite.parallel.shards import locate
 from titanlite.train.step import train_step
+from titanlite.transforms.lora import add_adapters
 
 LORA = ["--lora.rank=3", "--lora.alpha=6"]
 SHALLOW = "--model.args.n_layers=2"
@@ -56,7 +56,7 @@ def adapted(shape, weights, rank=3, alpha=6):
 
 @pytest.mark.parametrize("case", ["llama_tied", "deepseek_v3", "gpt_oss"])
 def test_gradients_are_autograds_through_the_merged_weights(case):
-    shape, tokens, labels = parity_shape(case)[1], random_tokens(2, 9), random_tokens(2, 9, 1)
+    shape, tokens, labels = parity_config(case)[1], random_tokens(2, 9), random_tokens(2, 9, 1)
     model = adapted(shape, {})
     state = model.state_dict(keep_vars=True)
     merged = {name: t for name, t in state.items() if "_lora_" not in name}
@@ -97,9 +97,9 @@ def test_a_target_is_a_whole_part_of_a_name(targets, expected):
 
 
 @torch.no_grad()
-def start_off_zero(trainee):
+def start_off_zero(state):
     """While b is zero, so is the gradient of a."""
-    for name, weight in trainee.optimizer.parameters.items():
+    for name, weight in state.optimizer.parameters.items():
         local, region = locate(weight)
         if name.endswith("_b"):
             values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
@@ -124,18 +124,22 @@ def test_two_ranks_train_the_adapters_as_one_process_does(family, targets, words
 def one_step(words):
     """What changed, what has moments, the adapters' size, and how many numbers FSDP reduced."""
     config = load_config(None, words)
-    trainee = make_trainee(config)
-    start_off_zero(trainee)
-    state = trainee.model.state_dict
-    before = {name: locate(t)[0].clone() for name, t in state().items()}
+    state = make_state(config)
+    start_off_zero(state)
+    tensors_of = state.model.state_dict
+    before = {name: locate(t)[0].clone() for name, t in tensors_of().items()}
     name = next(n for n in ("reduce_scatter_single", "reduce_scatter_tensor") if hasattr(dist, n))
     with mock.patch.object(dist, name, wraps=getattr(dist, name)) as reduce:
-        train_step(trainee, random_batch(config, trainee.world, 1), 0.01, {})
-    changed = {name for name, t in state().items() if not torch.equal(locate(t)[0], before[name])}
-    sizes = {name: t.numel() for name, t in state().items() if "_lora_" in name}
+        train_step(state, random_batch(config, state.world, 1), 0.01, {})
+    changed = {
+        name for name, t in tensors_of().items() if not torch.equal(locate(t)[0], before[name])
+    }
+    sizes = {name: t.numel() for name, t in tensors_of().items() if "_lora_" in name}
     reduced = sum(call.kwargs["input"].numel() for call in reduce.call_args_list)
-    dtypes = {("_lora_" in name, p.dtype) for name, p in trainee.model.named_parameters()}
-    return changed, set(trainee.optimizer.exp_avg), sizes, reduced, dtypes
+    dtypes = {("_lora_" in name, p.dtype) for name, p in state.model.named_parameters()}
+    optimizer = state.optimizer
+    with_state = {name for name, p in state.model.named_parameters() if p in optimizer.state}
+    return changed, with_state, sizes, reduced, dtypes
 
 
 @pytest.mark.parametrize("rate", [None, 0.01])
@@ -217,7 +221,7 @@ def as_trained(run, base, step=2, **lora):
     base = load_model(base)
     saved = tensors(run, step).items()
     own = {name.removeprefix("model."): t for name, t in saved if name.startswith("model.")}
-    return adapted(base.shape, base.state_dict() | own, **lora)
+    return adapted(base.config, base.state_dict() | own, **lora)
 
 
 def test_a_run_of_ours_can_be_the_base_in_8_bits_and_can_move(tmp_path):

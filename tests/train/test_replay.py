@@ -9,7 +9,7 @@ from tests.support.jobs import flags, metrics, observe
 from tests.support.ranks import on_ranks
 from tests.support.runs import job, train
 from titanlite.train import step
-from titanlite.train.replay import CALM_STEPS, DispatchChoice
+from titanlite.train.dispatch_policy import CALM_STEPS, DispatchPolicy
 
 SPLIT = "--parallelism.expert_parallel_degree=2"
 TIGHT = "--parallelism.expert_capacity_factor=0.5"
@@ -23,14 +23,15 @@ def test_a_replay_gives_exact_dispatchs_bits_and_counts_nothing_twice(family):
     assert [report.replayed for report in replayed.reports] == [True, False, False]
     assert replayed.losses == exact.losses
     for actual, expected in zip(replayed.reports, exact.reports, strict=True):
-        assert (actual.counts.sum(1) == 8 * 16 * 2).all()
-        assert np.array_equal(actual.counts, expected.counts)
-        assert np.array_equal(actual.routers[:, :3], expected.routers[:, :3])
+        assert (actual.expert_load.sum(1) == 8 * 16 * 2).all()
+        assert np.array_equal(actual.expert_load, expected.expert_load)
+        assert np.array_equal(actual.router_entropy, expected.router_entropy)
+        assert actual.named == expected.named
         assert np.array_equal(actual.checksums, expected.checksums)
 
 
 def test_static_dispatch_returns_after_enough_steps_in_a_row_that_fit():
-    choice, exact = DispatchChoice(always_exact=False), []
+    choice, exact = DispatchPolicy(always_exact=False), []
     for overflowed in [False, True, False, True] + [False] * (CALM_STEPS + 1):
         exact.append(choice.exact)
         choice.observe(overflowed)

@@ -1,7 +1,7 @@
 import pytest
 
 from titanlite.config.schema import LrScheduler
-from titanlite.train.optimizer import lr_factor
+from titanlite.optim.schedules import lr_factor
 
 
 # Worked out from torchtitan 0.2.2, whose decay begins at the peak and stops one step short of 0.

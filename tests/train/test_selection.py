@@ -13,17 +13,17 @@ import torch.distributed as dist
 
 from tests.support.devices import DEVICES
 from tests.support.interpreter import interpreted, on_device
-from tests.support.jobs import assert_same_training, flags, make_trainee, observe
+from tests.support.jobs import assert_same_training, flags, make_state, observe
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, job, train
 from titanlite import load_config
 from titanlite.errors import UserError
 from titanlite.models import resolve
-from titanlite.ops import flash, swiglu
+from titanlite.ops import swiglu
+from titanlite.ops.attention import flash
+from titanlite.ops.backends import Kernels, Target, candidates, pytorch_kernels, triton_obstacle
 from titanlite.ops.checks import Checker, Sizes
-from titanlite.ops.choices import candidates, triton_obstacle
-from titanlite.ops.kernels import Kernels, choose_kernels
-from titanlite.train import selection
+from titanlite.train import kernels as selection
 
 pytest.importorskip("triton")
 
@@ -89,9 +89,9 @@ def _build_with_a_fault_on_rank_1():
     before = _random_state()
     with (
         fault,
-        mock.patch.object(logging.getLogger("titanlite.train.selection"), "warning") as warn,
+        mock.patch.object(logging.getLogger("titanlite.train.kernels"), "warning") as warn,
     ):
-        kernels = make_trainee(config).kernels
+        kernels = make_state(config).job.kernels
     warnings = [call.args[0] % call.args[1:] for call in warn.call_args_list]
     return kernels, warnings, _random_state() == before
 
@@ -141,7 +141,7 @@ def test_each_card_gets_its_default_and_its_tiles(capability, dtype, experts, ro
     from titanlite.ops.triton.launch import architecture
 
     with mock.patch("torch.cuda.get_device_capability", return_value=capability):
-        assert candidates("experts", capability, dtype)[0] == experts
+        assert candidates("experts", Target(capability, dtype))[0] == experts
         assert architecture(CUDA) == row
 
 
@@ -165,7 +165,8 @@ def select(monkeypatch, capability, failing, *words):
     monkeypatch.setattr(selection, "Checker", lambda *_: mock.Mock(problem=problem))
     config = load_config(None, flags("gpt_oss", *words))
     world = mock.Mock(device=CUDA, gather=lambda value: [value])
-    return selection.select_kernels(config, resolve(config.model)[1], world, torch.bfloat16)
+    target = Target(capability, torch.bfloat16)
+    return selection.checked_kernels(config, resolve(config)[1], target, world)
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
@@ -200,8 +201,8 @@ def test_the_references_can_be_asked_for_and_train_alike():
     assert_same_training(actual, observe(1, flags("gpt_oss"), 2))
 
 
-def _uses_references(trainee):
-    kernels = trainee.kernels
+def _uses_references(state):
+    kernels = state.job.kernels
     assert (kernels.attention, kernels.experts, kernels.loss) == (
         "matmul",
         "reference",
@@ -212,7 +213,7 @@ def _uses_references(trainee):
 def checker_on(device, **sizes):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     checker = Checker(Sizes(dim=64, hidden=32, **sizes), torch.device(device), dtype)
-    return checker, choose_kernels(checker.device, dtype, None)
+    return checker, pytorch_kernels(checker.device, dtype)
 
 
 @pytest.mark.parametrize("device", DEVICES)

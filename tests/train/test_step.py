@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.support.jobs import MOE_FAMILIES, flags, make_trainee, random_batch, relative_gap, whole
+from tests.support.jobs import MOE_FAMILIES, flags, make_state, random_batch, relative_gap, whole
 from tests.support.models import one_rank, random_tokens
 from tests.support.ranks import on_ranks
 from titanlite import load_config
@@ -20,8 +20,8 @@ def group():
 
 def start(family, *more):
     config = load_config(None, flags(family, *more))
-    trainee = make_trainee(config)
-    return trainee, random_batch(config, trainee.world, 1)
+    state = make_state(config)
+    return state, random_batch(config, state.world, 1)
 
 
 def gradients(model):
@@ -31,29 +31,29 @@ def gradients(model):
 
 
 def test_microbatches_of_1_and_99_tokens_weigh_1_and_99(group):
-    trainee, _ = start("llama3")
+    state, _ = start("llama3")
     parts = [Microbatch(random_tokens(1, n), random_tokens(1, n, seed=1)) for n in (1, 99)]
-    report = forward_backward(trainee, Batch(parts, rows=2, tokens=100), {}).read()
-    actual = gradients(trainee.model)
-    logits = torch.cat([trainee.model(part.tokens)[0] for part in parts])
+    report = forward_backward(state, Batch(parts, rows=2, tokens=100), {}).read()
+    actual = gradients(state.model)
+    logits = torch.cat([state.model(part.tokens)[0] for part in parts])
     loss = F.cross_entropy(logits, torch.cat([part.labels[0] for part in parts]))
     loss.backward()
     assert report.loss == pytest.approx(loss.item(), rel=1e-6)
     assert report.grad_norm == pytest.approx(actual.double().norm().item(), rel=1e-5)
-    assert relative_gap(actual, gradients(trainee.model)) < 1e-5
+    assert relative_gap(actual, gradients(state.model)) < 1e-5
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_step_leaves_no_trace_in_weights_optimizer_or_bias(poison, group):
     (hit, batch), (spared, _) = start("deepseek_v3"), start("deepseek_v3")
-    for trainee in (hit, spared):
-        train_step(trainee, batch, 0.01, {})
+    for state in (hit, spared):
+        train_step(state, batch, 0.01, {})
     hook = hit.model.norm.weight.register_hook(lambda grad: grad * poison)
-    assert train_step(hit, batch, 0.01, {}).non_finite == ["norm.weight"]
+    assert train_step(hit, batch, 0.01, {}).skipped.endswith("not finite in norm.weight")
     hook.remove()
     assert_close(hit.model.state_dict(), spared.model.state_dict(), rtol=0, atol=0)
-    for trainee in (hit, spared):
-        train_step(trainee, batch, 0.01, {})
+    for state in (hit, spared):
+        train_step(state, batch, 0.01, {})
     assert_close(hit.model.state_dict(), spared.model.state_dict(), rtol=0, atol=0)
 
 
@@ -66,22 +66,22 @@ def test_backward_uses_the_experts_that_forward_chose(mode, option, group):
     ]
     found = []
     for shift in (0.0, 100.0):
-        trainee, batch = start("gpt_oss", *words)
-        loss = trainee.model(*batch.microbatches[0][:2])
-        for router in trainee.model.routers.values():
+        state, batch = start("gpt_oss", *words)
+        loss = state.model(*batch.microbatches[0][:2])
+        for router in state.model.routers.values():
             router.expert_bias.data[:2] += shift  # A recompute would now choose otherwise.
         loss.backward()
-        found.append(gradients(trainee.model))
+        found.append(gradients(state.model))
     assert torch.equal(*found)
 
 
 def _bias_after_a_step(*more):
-    trainee, batch = start("deepseek_v3", *more)
-    biases = [router.expert_bias.fill_(8) for router in trainee.model.routers.values()]
+    state, batch = start("deepseek_v3", *more)
+    biases = [router.expert_bias.fill_(8) for router in state.model.routers.values()]
     with torch.no_grad():
-        trainee.model(batch.microbatches[0].tokens)
+        state.model(batch.microbatches[0].tokens)
     assert all((bias == 8).all() for bias in biases)
-    return train_step(trainee, batch, 0.01, {}).counts, torch.stack(biases).numpy()
+    return train_step(state, batch, 0.01, {}).expert_load, torch.stack(biases).numpy()
 
 
 @pytest.mark.parametrize(
@@ -109,29 +109,33 @@ def test_a_bias_of_8_moves_once_a_step_by_global_training_counts(ranks, word):
     ],
 )
 def test_the_default_balancing_is_one_that_transformers_can_hold(family, words, by_bias, group):
-    trainee, batch = start(family, *words)
-    report = train_step(trainee, batch, 0.01, {})
-    assert trainee.model.routers[1].expert_bias.any() == by_bias
-    assert report.routers[:, 1].any() != by_bias
+    state, batch = start(family, *words)
+    report = train_step(state, batch, 0.01, {})
+    assert state.model.routers[1].expert_bias.any() == by_bias
+    assert ("aux_loss" in report.named) != by_bias
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_what_must_be_fp32_is_fp32_inside_the_sharded_bf16_model(family, group):
-    trainee, batch = start(family, "--training.mixed_precision_param=bfloat16")
-    model, seen = trainee.model, {}
+    state, batch = start(family, "--training.mixed_precision_param=bfloat16")
+    model, seen = state.model, {}
     block = model.blocks[1]
     block.attention.register_forward_pre_hook(
-        lambda module, args: seen.update(x=args[0], weight=module.wo.weight, cos=args[1].cos)
+        lambda module, args: seen.update(
+            x=args[0], weight=module.wo.weight, cos=args[1].rotation[0]
+        )
     )
     block.moe.router.register_forward_hook(
-        lambda module, _, out: seen.update(scores=out[0].weights, bias=module.expert_bias)
+        lambda module, _, out: seen.update(scores=out.weights, bias=module.expert_bias)
     )
     model.register_forward_hook(lambda _, __, out: seen.update(loss=out))
-    assert forward_backward(trainee, batch, {}).read().finite
+    assert np.isfinite(forward_backward(state, batch, {}).read().grad_norm)
     halved = {name for name, tensor in seen.items() if tensor.dtype != torch.float32}
     assert (len(seen), halved) == (6, {"x", "weight"})
     assert {t.dtype for p in model.parameters() for t in (p, p.grad)} == {torch.float32}
-    assert {t.dtype for t in trainee.optimizer.exp_avg_sq.values()} == {torch.float32}
+    assert {t.dtype for each in state.optimizer.state.values() for t in each.values()} == {
+        torch.float32
+    }
 
 
 @pytest.mark.parametrize("implementation", ["fused", "foreach", "for-loop"])
@@ -139,14 +143,14 @@ def test_what_must_be_fp32_is_fp32_inside_the_sharded_bf16_model(family, group):
 def test_clipped_updates_match_torch_optim(name, implementation, group):
     words = [f"--optimizer.name={name}", f"--optimizer.implementation={implementation}"]
     words += ["--optimizer.beta1=0.8", "--optimizer.eps=1e-4", "--training.max_norm=0.5"]
-    (trainee, batch), (other, _) = start("llama3", *words), start("llama3")
+    (state, batch), (other, _) = start("llama3", *words), start("llama3")
     model, part = other.model, batch.microbatches[0]
     optimizer = getattr(torch.optim, name)(model.parameters(), 0, (0.8, 0.95), 1e-4, 0.1)
     for lr in (0.003, 0.01, 0.002):
-        train_step(trainee, batch, lr, {})
+        train_step(state, batch, lr, {})
         F.cross_entropy(model(part.tokens).flatten(0, 1), part.labels.flatten()).backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
-    assert_close(trainee.model.state_dict(), model.state_dict(), rtol=1e-5, atol=2e-6)
+    assert_close(state.model.state_dict(), model.state_dict(), rtol=1e-5, atol=2e-6)

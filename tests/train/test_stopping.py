@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.saves import history, names, saving, succeed
 from titanlite.checkpoint import store
-from titanlite.train.stopping import SIGNAL, stop_requests
+from titanlite.runtime.signals import SIGNAL, stop_requests
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,7 +60,7 @@ def test_a_second_ctrl_c_is_at_once_and_the_handlers_are_put_back():
 
 
 def test_a_rank_whose_launcher_is_already_gone_exits():
-    code = "import time, titanlite.train.stopping as s; s.die_with_launcher(); time.sleep(20)"
+    code = "import time, titanlite.runtime.signals as s; s.die_with_launcher(); time.sleep(20)"
     env = os.environ | {"TORCHELASTIC_RUN_ID": "job", "TITANLITE_LAUNCHER_PID": "-1"}
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True)
     assert (done.returncode, done.stderr) == (1, b"")
@@ -69,7 +69,7 @@ def test_a_rank_whose_launcher_is_already_gone_exits():
 @pytest.mark.slow
 def test_reruns_after_sigkill_end_as_the_unbroken_run_does():
     """A rank is killed during a background save, and then the launcher during a step."""
-    script = [sys.executable, ROOT / "scripts/kill_test.py", "--chains=0", "--kills=2"]
-    done = subprocess.run(script, capture_output=True, text=True)
+    script = [sys.executable, "-m", "benchmarks", "kill", "--chains=0", "--kills=2"]
+    done = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("killed") == 2

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 
 import titanlite
 from tests.data.corpora import EOS, TEXTS, byte_ids, jsonl, write
-from tests.support.jobs import FAMILIES, flags, make_trainee, metrics
+from tests.support.jobs import FAMILIES, flags, make_state, metrics
 from tests.support.ranks import on_ranks
 from titanlite.errors import UserError
 from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
-from titanlite.train.feed import Feed, Position
+from titanlite.train.batches import BatchSource
 from titanlite.train.validation import validate
 
 SEQ_LEN = 20
@@ -27,14 +27,14 @@ def job(tmp_path):
 
 
 def validate_at_start(config):
-    trainee = make_trainee(config)
-    return validate(trainee, Feed(config, trainee.world, Position()), 3)
+    state = make_state(config)
+    return validate(state, BatchSource(state.job, state.world, 0))
 
 
 @torch.no_grad()
 def by_hand(config, ids):
     """One row at a time or, with masking, one document at a time, from the logits."""
-    shape = resolve(config.model)[1]
+    shape = resolve(config)[1]
     model = Decoder(shape)
     initialize(model, config.debug.seed, torch.device("cpu"))
     tokens, labels = torch.tensor(ids[:-1]), torch.tensor(ids[1:])

@@ -5,26 +5,21 @@ import gc
 import logging
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
-from titanlite.config.schema import Config
 from titanlite.data.loader import prefetched
 from titanlite.errors import RunFailure
-from titanlite.parallel.agreement import check_agreement
-from titanlite.parallel.watchdog import Watchdog
-from titanlite.parallel.world import World
-from titanlite.train import records, stopping
-from titanlite.train.device import manual_gc
-from titanlite.train.feed import Feed
-from titanlite.train.metrics import Metrics
-from titanlite.train.optimizer import lr_factor
-from titanlite.train.origin import Origin
-from titanlite.train.profiling import profiling
-from titanlite.train.report import Report
-from titanlite.train.saver import Saver, data_identity
-from titanlite.train.start import announce, settle
+from titanlite.metrics import records
+from titanlite.metrics.profiler import profiling
+from titanlite.metrics.step_stats import StepStats
+from titanlite.optim.schedules import learning_rate
+from titanlite.parallel.mesh import World
+from titanlite.runtime import signals
+from titanlite.runtime.device import manual_gc
+from titanlite.runtime.watchdog import Watchdog
+from titanlite.train.job import Job
+from titanlite.train.start import Trainer, start
+from titanlite.train.state import TrainState
 from titanlite.train.step import train_step
-from titanlite.train.trainee import Trainee, build_trainee
 from titanlite.train.validation import validate
 
 log = logging.getLogger(__name__)
@@ -32,160 +27,148 @@ log = logging.getLogger(__name__)
 COMPILE_SECONDS = 600
 
 
-class Run(NamedTuple):
-    config: Config
-    """The config, with every automatic default resolved."""
-    trainee: Trainee
-    feed: Feed
-    saver: Saver
-    metrics: Metrics
+def train(job: Job, world: World, check_fit: Callable[[Job], Job]) -> bool:
+    """Run the job. Return whether it has reached its last step.
 
-
-def train(config: Config, world: World, check_fit: Callable[[Config], Config]) -> bool:
-    """Run the job. Returns whether it has reached its last step.
-
-    `check_fit` is given the config once its defaults are resolved, before any data is read.
-    It returns the config to run.
+    `check_fit` sees the job once start-up has settled it, before any data is read. It returns the
+    job to run.
     """
+    config = job.config
     folder, minutes = records.run_folder(config), config.job.time_limit_minutes
     deadline = time.monotonic() + 60 * minutes if minutes else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(records.claimed(folder, world))
         watchdog = stack.enter_context(Watchdog(world, config.comm.init_timeout_seconds))
         with watchdog.paused():
-            run = _start(config, world, check_fit, stack)
-        if run is None:
-            return True
-        wants_stop = stack.enter_context(stopping.stop_requests(deadline))
+            trainer = start(job, world, check_fit, stack)
+            if trainer is None:
+                return True
+            trainer.state.callbacks.call("on_start", trainer.batches.start.step)
+        wants_stop = stack.enter_context(signals.stop_requests(deadline))
         try:
-            last = _run_steps(run, watchdog, wants_stop)
+            last = _run_steps(trainer, watchdog, wants_stop)
         except RuntimeError as error:
-            # Now, while SIGTERM is still caught: torchrun sends it to a dead rank's neighbours.
+            # SIGTERM is still caught here, and torchrun sends it to a dead rank's neighbours.
             watchdog.end_if_peer_lost(error)
             raise
+        with watchdog.paused():
+            trainer.state.callbacks.call("on_end", last)
+        for name, value in trainer.state.callbacks.take_logged().items():
+            log.info("At the end, %s: %g", name, value)
     if last == config.training.steps:
         log.info("Training is complete. The run's records are in %s.", folder)
     return last == config.training.steps
 
 
-def _start(
-    config: Config, world: World, check_fit: Callable[[Config], Config], stack: contextlib.ExitStack
-) -> Run | None:
-    """Make everything ready for the next step. Returns nothing if no step is left."""
-    folder, origin = records.run_folder(config), Origin(config, world)
-    compile_is_optional = config.compile.enable is None
-    config = settle(origin.with_global_batch(config), world, origin.was_compiled)
-    config = check_fit(config)
-    feed = origin.open_feed(config)
-    check_agreement({f"data ({key})": value for key, value in data_identity(config, feed).items()})
-    done = origin.position.step
-    if done >= config.training.steps:
-        log.info(
-            f"The run in {folder} is already at step {done}. To go on, raise training.steps. To "
-            "start afresh, change job.dump_folder."
-        )
-        return None
-
-    trainee = build_trainee(
-        config, world, initialise=origin.weights is None, compile_is_optional=compile_is_optional
-    )
-    # A launch that could not compile does not change what later launches try.
-    compiled = bool(config.compile.enable or (compile_is_optional and origin.was_compiled))
-    saver = stack.enter_context(Saver(config, trainee, feed, origin.lora, compiled))
-    world.on_each(lambda: origin.load(config, trainee))
-    if saver.enabled:
-        world.on_first(origin.clear_later_checkpoints)
-    if origin.in_place and saver.enabled:
-        world.on_first(lambda: records.rewind(folder, done))
-    else:
-        world.on_first(lambda: records.set_aside(folder, config))
-    metrics = Metrics(config, world, announce(config, trainee, feed), done + 1)
-    return Run(config, trainee, feed, saver, stack.enter_context(metrics))
-
-
-def _run_steps(run: Run, watchdog: Watchdog, wants_stop: Callable[[], int]) -> int:
-    """Returns the last step taken."""
-    config, trainee, feed, saver, metrics = run
-    world, training = trainee.world, config.training
-    steps = range(feed.start.step + 1, training.steps + 1)
+def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], int]) -> int:
+    """Return the last step taken."""
+    state, batches, checkpointer, logger = trainer
+    config, world, done = state.job.config, state.world, batches.start.step
+    steps = range(done + 1, config.training.steps + 1)
     busy_s, is_warm = 0.0, False
-    watchdog.set_timeout(_first_timeout(config, world))
+    watchdog.set_timeout(_first_timeout(state.job))
     with (
-        profiling(config.profiling, records.run_folder(config), world, feed.start.step) as profile,
-        prefetched(feed.batch, steps, pin=world.device.type == "cuda") as batches,
+        profiling(config.profiling, records.run_folder(config), world, done) as profile,
+        prefetched(batches.batch, steps, pin=world.device.type == "cuda") as upcoming,
         manual_gc(),
     ):
         for step in steps:
-            start = time.perf_counter()
-            batch = next(batches)
-            data_s = time.perf_counter() - start
-            lr = config.optimizer.lr * lr_factor(config.lr_scheduler, training.steps, step)
-            notes = {"stop": wants_stop(), "save_failed": saver.failed, "busy_s": busy_s + data_s}
-            report = train_step(trainee, batch, lr, notes)
-            busy_s = world.stopwatch.take()  # Known only now, so it travels with the next step.
-            seconds = time.perf_counter() - start
+            began = time.perf_counter()
+            batch, lr = next(upcoming), learning_rate(config, step)
+            data_s = time.perf_counter() - began
+            notes = {
+                "stop": wants_stop(),
+                "save_failed": checkpointer.failed,
+                "busy_s": busy_s + data_s,
+            }
+            stats = train_step(state, batch, lr, notes)
+            batches.finish(step)
+            busy_s = world.stopwatch.take()  # It is known only now, so it goes with the next step.
+            seconds = time.perf_counter() - began
 
-            if report.skipped:
-                log.warning("Step %d is skipped: %s.", step, report.skipped)
-            extra = {"lr": lr, "tokens": feed.after(step).tokens, "data_s": data_s}
-            if config.validation.enable and (
-                step % config.validation.freq == 0 or step in (1, steps[-1])
-            ):
-                extra |= validate(trainee, feed, config.validation.local_batch_size)
-            metrics.record(step, report, seconds, extra)
+            if stats.skipped:
+                log.warning("Step %d is skipped: %s.", step, stats.skipped)
+            extra = {"lr": lr, "tokens": batches.position.tokens, "data_s": data_s}
+            extra |= _validate_if_due(trainer, step)
+            is_last = _must_stop(state, stats) or step == steps[-1]
+            saves = checkpointer.enabled and (is_last or checkpointer.is_due(step))
+            if saves:
+                with watchdog.paused():
+                    state.callbacks.call("on_save", step)
+            logger.record(step, stats, seconds, extra | state.callbacks.take_logged())
             with watchdog.paused():
                 profile(step)
-                if _save_or_stop(step, report, config, trainee, saver):
-                    break
-            # Exact dispatch runs eagerly, so a resume in the middle of it compiles only later.
-            compiles_later = config.compile.enable and report.ran_only_exact
-            if not is_warm and (trainee.dispatch.always_exact or not compiles_later):
-                is_warm = True
-                if config.compile.enable and any(
-                    world.gather(trainee.runner.compiler.has_given_up)
-                ):
-                    world.on_first(lambda: records.note_eager_blocks(config))
-                watchdog.set_timeout(config.comm.train_timeout_seconds)
-            if step % training.gc_freq == 0:
+                _save(trainer, step, stats, is_last, saves)
+            is_warm = is_warm or _end_warm_up(state, stats, watchdog)
+            if is_last:
+                break
+            if step % config.training.gc_freq == 0:
                 gc.collect(1)
     return step
 
 
-def _first_timeout(config: Config, world: World) -> int:
+def _first_timeout(job: Job) -> int:
     """Nothing moves while a rank compiles, and a pipeline's stages do so one after another."""
-    compiling_s = COMPILE_SECONDS * world.layout.pipeline if config.compile.enable else 0
-    return config.comm.init_timeout_seconds + compiling_s
+    compiling_s = COMPILE_SECONDS * job.layout.pipeline if job.config.compile.enable else 0
+    return job.config.comm.init_timeout_seconds + compiling_s
 
 
-def _save_or_stop(
-    step: int, report: Report, config: Config, trainee: Trainee, saver: Saver
-) -> bool:
-    """Returns whether to stop early. The report is the same on every rank, so all of them agree."""
-    if report.notes["save_failed"].any():
-        saver.wait()
-    if trainee.guard.skips_in_a_row >= config.training.max_skipped_steps:
-        _give_up(step, trainee, saver)
-    cause, finished = int(report.notes["stop"].max()), step == config.training.steps
-    if cause or finished or saver.due(step):
-        saver.save(step, last=bool(cause) or finished)
-    if cause and not finished:
+def _end_warm_up(state: TrainState, stats: StepStats, watchdog: Watchdog) -> bool:
+    """Shorten the timeout once nothing is left to compile, and return whether that is so."""
+    config, world = state.job.config, state.world
+    # Exact dispatch runs eagerly, so a resume in the middle of it compiles only later.
+    if config.compile.enable and stats.ran_only_exact and not state.dispatch.always_exact:
+        return False
+    if state.compiler and any(world.gather(state.compiler.has_given_up)):
+        world.on_first(lambda: records.note_eager_blocks(config))
+    watchdog.set_timeout(config.comm.train_timeout_seconds)
+    return True
+
+
+def _validate_if_due(trainer: Trainer, step: int) -> dict[str, float]:
+    config = trainer.state.job.config
+    is_due = step % config.validation.freq == 0 or step in (1, config.training.steps)
+    if not (config.validation.enable and is_due):
+        return {}
+    metrics = validate(trainer.state, trainer.batches)
+    trainer.state.callbacks.call("on_validation", step, metrics)
+    return metrics
+
+
+def _has_skipped_too_many(state: TrainState) -> bool:
+    return state.skip_policy.skips_in_a_row >= state.job.config.training.max_skipped_steps
+
+
+def _must_stop(state: TrainState, stats: StepStats) -> bool:
+    """The statistics are the same on every rank, so all of them agree."""
+    return bool(stats.notes["stop"].any()) or _has_skipped_too_many(state)
+
+
+def _save(trainer: Trainer, step: int, stats: StepStats, is_last: bool, saves: bool) -> None:
+    """Save if that is due, and say why if the run ends early."""
+    state, checkpointer = trainer.state, trainer.checkpointer
+    if stats.notes["save_failed"].any():
+        checkpointer.wait()
+    if _has_skipped_too_many(state):
+        _give_up(trainer, step)
+    if saves:
+        # While steps are being skipped the fault may be in these weights, so older ones are kept.
+        checkpointer.save(step, is_last, purge=not state.skip_policy.skips_in_a_row)
+    if is_last and step < state.job.config.training.steps:
+        cause = signals.CAUSES[int(stats.notes["stop"].max())]
         then = (
-            "The same command resumes."
-            if saver.enabled
-            else "Checkpoints are off, so nothing was saved."
+            "The same command resumes." if saves else "Checkpoints are off, so nothing was saved."
         )
-        log.info("Stopped after step %d by %s. %s", step, stopping.CAUSES[cause], then)
-    return bool(cause)
+        log.info("Stopped after step %d by %s. %s", step, cause, then)
 
 
-def _give_up(step: int, trainee: Trainee, saver: Saver) -> None:
-    skips, trainee.guard.skips_in_a_row = trainee.guard.skips_in_a_row, 0
-    # The fault may be in these very weights, so no older checkpoint is purged for them.
-    saver.save(step, last=True, purge=False)
-    saved = (
-        f" They are saved as step {step}, and the same command goes on from the next rows."
-        * saver.enabled
-    )
+def _give_up(trainer: Trainer, step: int) -> None:
+    policy = trainer.state.skip_policy
+    skips, policy.skips_in_a_row = policy.skips_in_a_row, 0
+    trainer.checkpointer.save(step, last=True, purge=False)
+    saved = ""
+    if trainer.checkpointer.enabled:
+        saved = f" They are saved as step {step}, and the same command goes on from the next rows."
     raise RunFailure(
         f"{skips} steps in a row were skipped, so the run stops with the weights of step "
         f"{step - skips}.{saved}\n"

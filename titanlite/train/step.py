@@ -6,60 +6,70 @@ from collections.abc import Mapping
 import torch
 
 from titanlite.data.loader import Batch, Microbatch
-from titanlite.nn.context import Context, Inputs, Tally
-from titanlite.train.measure import Measured, measure
-from titanlite.train.report import Report
-from titanlite.train.trainee import Trainee
+from titanlite.metrics.device_stats import DeviceStats
+from titanlite.metrics.step_stats import StepStats
+from titanlite.nn.context import ForwardContext, Inputs
+from titanlite.nn.init import seed_of
+from titanlite.runtime.device import seed_generators
+from titanlite.train.state import TrainState
 
 
-def train_step(trainee: Trainee, batch: Batch, lr: float, notes: Mapping[str, float]) -> Report:
+def train_step(state: TrainState, batch: Batch, lr: float, notes: Mapping[str, float]) -> StepStats:
     """Train on `batch`. `notes` are this rank's host values, which all ranks get back."""
-    exact = trainee.dispatch.exact
-    measured = forward_backward(trainee, batch, notes, exact)
-    report = measured.read()
-    trainee.dispatch.observe(report.overflowed)
-    replayed = report.overflowed and not exact
+    exact = state.dispatch.exact
+    on_device = forward_backward(state, batch, notes, exact)
+    stats = on_device.read()
+    state.dispatch.observe(stats.overflowed)
+    replayed = stats.overflowed and not exact
     if replayed:  # Some tokens missed their experts. That pass has changed nothing but gradients.
-        trainee.optimizer.zero_grad()
-        measured = forward_backward(trainee, batch, notes, exact_dispatch=True)
-        report = measured.read()
-    skipped = trainee.guard.objection(report)
+        state.optimizer.zero_grad()
+        on_device = forward_backward(state, batch, notes, exact_dispatch=True)
+        stats = on_device.read()
+    skipped = state.skip_policy.skip_reason(stats.loss, stats.grad_norm, stats.grad_norms)
     if not skipped:
-        update(trainee, measured, lr, min(1.0, trainee.max_norm / (report.grad_norm + 1e-6)))
-    trainee.optimizer.zero_grad()
+        clip = min(1.0, state.job.config.training.max_norm / (stats.grad_norm + 1e-6))
+        update(state, on_device, batch.step, lr, clip)
+    state.optimizer.zero_grad()
     return dataclasses.replace(
-        report, skipped=skipped, exact_dispatch=exact or replayed, replayed=replayed
+        stats, skipped=skipped, exact_dispatch=exact or replayed, replayed=replayed
     )
 
 
 def forward_backward(
-    trainee: Trainee, batch: Batch, notes: Mapping[str, float], exact_dispatch: bool = False
-) -> Measured:
+    state: TrainState, batch: Batch, notes: Mapping[str, float], exact_dispatch: bool = False
+) -> DeviceStats:
     """Leave the step's reduced gradients on the parameters, and its numbers on the device."""
-    tally = Tally()
-    microbatches = [
-        inputs(trainee, part, batch, tally, exact_dispatch) for part in batch.microbatches
-    ]
-    return measure(trainee, trainee.runner.train(microbatches), tally, notes)
+    # Dropout then depends on no earlier step, so a checkpoint needs no generator's state.
+    key = f"{state.job.config.debug.seed}/step {batch.step}/rank {state.world.rank}"
+    seed_generators(state.world.device, seed_of(key))
+    microbatches = [inputs(state, part, batch, exact_dispatch) for part in batch.microbatches]
+    with state.buffers.unchanged():
+        loss = state.runner.train(microbatches)
+    return state.collector.collect(loss, [each.context.outputs for each in microbatches], notes)
 
 
-def update(trainee: Trainee, measured: Measured, lr: float, gradient_scale: float) -> None:
-    trainee.optimizer.step(lr, gradient_scale)
-    for layer, router in trainee.model.routers.items():
-        router.rebalance(measured.counts(layer))
+def update(state: TrainState, stats: DeviceStats, step: int, lr: float, clip: float) -> None:
+    state.callbacks.call("before_update", step)
+    state.optimizer.step(lr, clip)
+    load = stats.expert_load()
+    for layer, router in state.model.routers.items():
+        router.rebalance(load[layer])
+    state.callbacks.call("after_update", step)
 
 
-def inputs(
-    trainee: Trainee, part: Microbatch, batch: Batch, tally: Tally, exact_dispatch: bool
-) -> Inputs:
-    """This rank's tokens of a microbatch, on its device."""
-    world = trainee.world
+def inputs(state: TrainState, part: Microbatch, batch: Batch, exact_dispatch: bool) -> Inputs:
+    """Return this rank's tokens of a microbatch, on its device."""
+    world = state.world
     tokens, labels, positions, documents = part.to(world.device)
     if positions is None:
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
-    weights = 1 / batch.tokens, 1 / batch.rows
-    context = Context(
-        trainee.kernels, world.own_positions(positions), documents, *weights, tally, exact_dispatch
+    context = ForwardContext(
+        kernels=state.job.kernels,
+        positions=world.own_positions(positions),
+        documents=documents,
+        # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
+        token_weight=1 / batch.tokens,
+        row_weight=1 / batch.rows,
+        exact_dispatch=exact_dispatch,
     )
     return Inputs(world.own_tokens(tokens), world.own_tokens(labels), context)

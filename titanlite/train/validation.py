@@ -6,35 +6,37 @@ import torch
 import torch.distributed as dist
 
 from titanlite.data.loader import Batch
-from titanlite.nn.context import Tally
-from titanlite.train.feed import Feed
+from titanlite.train.batches import BatchSource
+from titanlite.train.state import TrainState
 from titanlite.train.step import inputs
-from titanlite.train.trainee import Trainee
 
 
 @torch.no_grad()
-def validate(trainee: Trainee, feed: Feed, batch_size: int) -> dict[str, float]:
-    world, text = trainee.world, feed.held_out
+def validate(state: TrainState, batches: BatchSource) -> dict[str, float]:
+    world, text = state.world, batches.held_out
     assert text is not None
+    size = state.job.config.validation.local_batch_size
     loss = torch.zeros((), dtype=torch.float64, device=world.device)
     tokens = text_bytes = 0
-    for first in range(0, text.rows, batch_size * world.layout.data):
-        first += world.data_rank * batch_size
-        part = text.microbatch(range(first, first + batch_size), feed.eos)
+    state.runner.set_training(False)
+    for first in range(0, text.rows, size * world.layout.data):
+        first += world.data_rank * size
+        part = text.microbatch(range(first, first + size), batches.eos)
         summed = Batch([part], rows=1, tokens=1)
-        loss += trainee.runner.evaluate(inputs(trainee, part, summed, Tally(), exact_dispatch=True))
+        loss += state.runner.evaluate(inputs(state, part, summed, exact_dispatch=True))
         if world.sequence_rank or world.pipeline_rank:
             continue  # Another rank counts these rows' tokens.
         labels = part.labels[part.labels >= 0].numpy()
         tokens += len(labels)
-        text_bytes += feed.tokenizer.byte_count(labels) if feed.tokenizer_fits else 0
-    trainee.runner.reshard()
+        text_bytes += batches.tokenizer.byte_count(labels) if batches.tokenizer_fits else 0
+    state.runner.set_training(True)
+    state.runner.reshard()
 
     sums = torch.stack([loss, loss.new_tensor(tokens), loss.new_tensor(text_bytes)])
     dist.all_reduce(sums)
     nats, all_tokens, all_bytes = sums.tolist()
-    world.stopwatch.take()  # Not a part of any step.
+    world.stopwatch.take()  # This time is not a part of any step.
     result = {"validation_loss": nats / all_tokens}
-    return result | (
-        {"validation_bits_per_byte": nats / math.log(2) / all_bytes} if all_bytes else {}
-    )
+    if all_bytes:
+        result["validation_bits_per_byte"] = nats / math.log(2) / all_bytes
+    return result

@@ -7,7 +7,7 @@ import torch
 from titanlite.config import rules
 from titanlite.config.schema import Config
 from titanlite.ops.compiler import compile_obstacle, trial_failure
-from titanlite.parallel.world import World
+from titanlite.parallel.mesh import World
 
 log = logging.getLogger(__name__)
 

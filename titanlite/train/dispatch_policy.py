@@ -1,12 +1,14 @@
 """When a step uses exact dispatch instead of static."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 CALM_STEPS = 10
 
 
 @dataclass
-class DispatchChoice:
+class DispatchPolicy:
     """Exact steps also report whether they would have overflowed.
 
     So a run that keeps overflowing stays exact, and pays for one pass a step. It goes back to
@@ -22,3 +24,9 @@ class DispatchChoice:
 
     def observe(self, overflowed: bool) -> None:
         self.exact_steps_left = CALM_STEPS if overflowed else max(0, self.exact_steps_left - 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"exact_steps_left": self.exact_steps_left}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.exact_steps_left = state["exact_steps_left"]

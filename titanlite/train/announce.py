@@ -1,0 +1,98 @@
+"""What a run says and records of itself before its first step."""
+
+import dataclasses
+import logging
+
+import torch
+
+from titanlite import plugins
+from titanlite.config import keys, rules
+from titanlite.config.render import to_toml
+from titanlite.metrics import records
+from titanlite.metrics.logger import Rates
+from titanlite.optim.schedules import phases
+from titanlite.runtime import allocator
+from titanlite.runtime.device import device_name, matmul_rate, peak_flops
+from titanlite.train.batches import BatchSource
+from titanlite.train.job import Job
+from titanlite.train.kernels import compiled_parts, ops_of
+from titanlite.train.state import TrainState
+from titanlite.train.used_plugins import plugin_records, warn_of_unused_plugins
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_idle_settings(job: Job) -> None:
+    config = keys.updated(job.requested, {"compile.enable": job.config.compile.enable})
+    model, on_gpu = job.model, job.target.is_gpu
+    layers, moe_layers = model.n_layers, len(model.moe_layers)
+    if idle := rules.idle_keys(config, layers, moe_layers, on_gpu, job.layout.ranks):
+        log.warning("These settings do nothing in this job: %s.", "; ".join(idle))
+    if replaced := rules.keys_of_replaced_parts(config):
+        log.warning("These settings count only if a plug-in reads them: %s.", ", ".join(replaced))
+    warn_of_unused_plugins(job)
+    schedule = config.lr_scheduler
+    total, warmup, decay = phases(schedule, config.training.steps)
+    is_cut = warmup < schedule.warmup_steps or decay < round(total * (schedule.decay_ratio or 0))
+    if is_cut and schedule.name not in plugins.SCHEDULES:
+        log.warning(
+            f"To fit {total} steps, the schedule is cut to {warmup} of warm-up and {decay} of decay."
+        )
+
+
+def announce(state: TrainState, batches: BatchSource) -> Rates:
+    """Log the job and write its records. Return what its speed is measured against."""
+    job, world = state.job, state.world
+    config, device, cost = job.config, world.device, job.cost
+    tokens = job.batching.rows * config.training.seq_len
+    rates = Rates(tokens, cost.flops_per_token, peak_flops(device, job.target.dtype))
+    _log_job(state, batches)
+    if device.type == "cpu" and job.target.dtype == torch.bfloat16:
+        slowdown = matmul_rate(device, torch.float32) / rates.peak_flops
+        if slowdown > 2:
+            log.warning(f"This CPU runs bfloat16 {slowdown:.0f} times slower than float32.")
+
+    facts = {
+        "devices": world.gather(device_name(device)),
+        "threads": torch.get_num_threads(),
+        "layout": dataclasses.asdict(world.layout),
+        "kernels": dataclasses.asdict(job.kernels),
+        "allocator": allocator.settings() if device.type == "cuda" else None,
+        "plugins": plugin_records(job),
+        "shape": job.model.model_dump(),
+        "parameters": cost.parameters,
+        "active_parameters": cost.active_parameters,
+        "flops_per_token": cost.flops_per_token,
+        "peak_flops": rates.peak_flops,
+        "data_fingerprint": batches.corpus.fingerprint,
+        "tokenizer_fingerprint": batches.tokenizer.fingerprint,
+    }
+    world.on_first(lambda: records.write_start(records.run_folder(config), config, facts))
+    return rates
+
+
+def _log_job(state: TrainState, batches: BatchSource) -> None:
+    job, config, batching = state.job, state.job.config, state.job.batching
+    log.info("Job: %s", config.job.description)
+    for plugin in plugin_records(job):
+        log.info("Plug-in: %s, with %s", plugin["name"], ", ".join(plugin["provides"]) or "nothing")
+    log.info(
+        f"Model: {config.model.name} {config.model.flavor}, {job.cost.parameters:,} parameters "
+        f"({job.cost.active_parameters:,} active), in {config.training.mixed_precision_param}"
+    )
+    log.info(f"Layout: {job.layout} on {device_name(state.world.device)}")
+    chosen = ", ".join(f"{getattr(job.kernels, op)} for {op}" for op in ops_of(job.model))
+    compiled = " and ".join(compiled_parts(config, job.kernels))
+    log.info("Kernels: %s. Compiled: %s", chosen, compiled or "nothing")
+    log.info(
+        f"Step: {batching.rows} rows of {config.training.seq_len} tokens; on each rank "
+        f"{batching.accumulation} x {batching.microbatch} rows"
+    )
+    for line in batches.corpus.describe():
+        log.info("Data: %s", line)
+    if (local := batching.microbatch * batching.per_round) != config.training.local_batch_size:
+        log.warning(f"training.local_batch_size is lowered to {local} to keep that global batch.")
+    if config.job.print_config:
+        log.info("Config:\n%s", to_toml(config))
+    if config.model.print_after_conversion:
+        log.info("Modules:\n%s", state.model)

@@ -1,0 +1,130 @@
+"""Which rows this rank trains on in each step, and which it validates on."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from titanlite import plugins
+from titanlite.data.corpus import Corpus, TokenSource
+from titanlite.data.held_out import HeldOut
+from titanlite.data.loader import Batch, to_microbatch
+from titanlite.data.readers import TextOptions
+from titanlite.data.sources import Opener
+from titanlite.data.tokenizer import load_tokenizer
+from titanlite.errors import UserError
+from titanlite.parallel.mesh import World
+from titanlite.train.job import Job
+
+log = logging.getLogger(__name__)
+
+
+class Position(NamedTuple):
+    """How much of a run is behind it."""
+
+    step: int = 0
+    row: int = 0
+    tokens: int = 0
+
+
+class BatchSource:
+    def __init__(self, job: Job, world: World, last_row: int) -> None:
+        """Open enough of the data for the rows before `last_row`."""
+        self.job, self.world = job, world
+        self.start = self.position = Position()
+        # Rank 0 fetches and tokenizes while the others wait, with no deadline. They then find it done.
+        world.on_first(lambda: self._open(last_row))
+        world.on_each(lambda: self._open(last_row) if world.rank else None)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides what each numbered row holds."""
+        return {
+            "debug.seed": self.job.config.debug.seed,
+            "training.seq_len": self.job.config.training.seq_len,
+            "tokenizer": self.tokenizer.fingerprint,
+            "sources": self.corpus.identity,
+        }
+
+    def batch(self, step: int) -> Batch:
+        """A step is a run of consecutive global rows, and each rank takes a run of those."""
+        batching = self.job.batching
+        each = batching.microbatch * batching.accumulation
+        first = self._after(step - 1).row + self.world.data_rank * each
+        rows = self.corpus.rows(np.arange(first, first + each))
+        parts = [to_microbatch(part, self.eos) for part in np.split(rows, batching.accumulation)]
+        return Batch(parts, batching.rows, batching.rows * self.corpus.seq_len, step)
+
+    def finish(self, step: int) -> None:
+        """Note that `step` is taken. Batches are read ahead, so reading one moves nothing."""
+        self.position = self._after(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "position": self.position._asdict(),
+            "global_batch_size": self.job.batching.rows,
+            "data": self.identity,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """If the data is not what it was, reading starts at its first row."""
+        position = Position(**state["position"])
+        is_same_data = state["data"] == self.identity
+        self.start = self.position = position if is_same_data else position._replace(row=0)
+
+    def _after(self, step: int) -> Position:
+        rows = (step - self.start.step) * self.job.batching.rows
+        return Position(step, self.start.row + rows, self.start.tokens + rows * self.corpus.seq_len)
+
+    def _open(self, last_row: int) -> None:
+        config, model = self.job.config, self.job.model
+        name = config.model.hf_assets_path
+        self.tokenizer = load_tokenizer(name)
+        size = self.tokenizer.vocab_size
+        if size > model.vocab_size:
+            raise UserError(
+                f"the tokenizer {name} has {size:,} tokens and the model only {model.vocab_size:,}. "
+                f"Set model.args.vocab_size = {size}."
+            )
+        self.eos = self.tokenizer.eos if model.mask_documents else None
+        opener = Opener(self.tokenizer, model.vocab_size, config.training.data_cache)
+        self.corpus = Corpus(config, opener, last_row)
+        self.held_out = self._open_held_out(opener) if config.validation.enable else None
+        self.tokenizer_fits = not opener.foreign
+        if opener.foreign:
+            problem = f"{opener.foreign[0]} has ids that the tokenizer {name} lacks"
+            if model.mask_documents:
+                raise UserError(
+                    f"{problem}, so its documents' ends are unknown. Set model.hf_assets_path."
+                )
+            log.warning("%s. Set model.hf_assets_path to get bits per byte and samples.", problem)
+
+    def _open_held_out(self, opener: Opener) -> HeldOut:
+        settings, training = self.job.config.validation, self.job.config.training
+        rows = None
+        if settings.steps != -1:
+            rows = settings.steps * settings.local_batch_size * self.world.layout.data
+        if settings.dataset_path or settings.dataset not in ("holdout", *plugins.SOURCES):
+            options = TextOptions(training.text_field, training.skip_bad_lines)
+            opened = opener.open(settings.dataset, settings.dataset_path, options, "validation")
+            held_out = HeldOut(opened.parts, settings.seq_len, rows)
+        else:
+            sources = self.corpus.sources if settings.dataset == "holdout" else []
+            streams = [source.holdout for source in sources if isinstance(source, TokenSource)]
+            if not streams:
+                raise UserError(
+                    "a plug-in's source has rows to train on, and none to validate on. Set "
+                    "validation.dataset_path, or --validation.no-enable."
+                )
+            if rows is not None:  # Each source gets a share, or the first would take all.
+                streams = [
+                    s[: max(1, rows // len(streams)) * settings.seq_len + 1] for s in streams
+                ]
+            held_out = HeldOut(streams, settings.seq_len, rows)
+        if not held_out.rows:
+            raise UserError(
+                "there is no text to validate on. Raise training.holdout, or set "
+                "validation.dataset_path."
+            )
+        return held_out

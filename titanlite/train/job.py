@@ -1,0 +1,143 @@
+"""A job, resolved once: its config with no default left open, and all that follows from it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from titanlite import plugins
+from titanlite.checkpoint import store
+from titanlite.config import keys
+from titanlite.config.schema import Config
+from titanlite.errors import UserError
+from titanlite.metrics.records import run_folder
+from titanlite.models import resolve
+from titanlite.models.family import Family
+from titanlite.nn.config import ModelConfig
+from titanlite.nn.cost import Cost, cost
+from titanlite.ops.backends import Kernels, Target
+from titanlite.ops.devices import Capability
+from titanlite.parallel.layout import Batching, Layout, plan_batching, plan_layout
+from titanlite.train.kernels import preferred_kernels
+
+DEFAULT_BALANCING = 1e-3
+
+
+@dataclass(frozen=True)
+class Job:
+    requested: Config
+    """The config as the user gave it."""
+    config: Config
+    """The config, with every automatic default resolved."""
+    family: Family
+    model: ModelConfig
+    cost: Cost
+    layout: Layout
+    batching: Batching
+    target: Target
+    kernels: Kernels
+    """The preferred ones, until start-up has checked them on the device."""
+
+    @property
+    def compile_is_optional(self) -> bool:
+        return self.requested.compile.enable is None
+
+    @property
+    def offloads(self) -> bool:
+        return self.config.training.enable_cpu_offload and self.target.is_gpu
+
+    def updated(
+        self,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        layout: Layout | None = None,
+        compiled: bool | None = None,
+    ) -> "Job":
+        """Return the job with other `settings` of the same model and row length, or laid out anew.
+
+        `compiled` decides an unset `compile.enable`.
+        """
+        return _complete(
+            keys.updated(self.requested, settings or {}),
+            self.family,
+            self.model,
+            self.cost,
+            layout or self.layout,
+            self.target.capability,
+            bool(self.config.compile.enable) if compiled is None else compiled,
+        )
+
+    def with_kernels(self, kernels: Kernels) -> "Job":
+        return dataclasses.replace(self, kernels=kernels)
+
+
+def resolve_job(config: Config, ranks: int | Layout, capability: Capability | None) -> Job:
+    """Refuse a job that cannot run on that many such cards. An unset `compile.enable` is left off.
+
+    A layout in place of `ranks` overrides the config's.
+    """
+    try:
+        family, model = resolve(config, allow_unbuilt=_continues_a_run(config))
+    except UserError as error:
+        raise UserError(f"{error}{plugins.advice(run_folder(config) / 'run.json')}") from None
+    layout = ranks if isinstance(ranks, Layout) else plan_layout(config, model, ranks)
+    model_cost = cost(model, config.training.seq_len)
+    return _complete(config, family, model, model_cost, layout, capability, compiled=False)
+
+
+def checkpoint_folder(config: Config) -> Path:
+    return run_folder(config) / Path(config.checkpoint.folder).expanduser()
+
+
+def _continues_a_run(config: Config) -> bool:
+    return bool(config.checkpoint.initial_load_path or store.saved_steps(checkpoint_folder(config)))
+
+
+def _complete(
+    requested: Config,
+    family: Family,
+    model: ModelConfig,
+    model_cost: Cost,
+    layout: Layout,
+    capability: Capability | None,
+    compiled: bool,
+) -> Job:
+    batching = plan_batching(requested, layout)
+    dtype = _compute_dtype(requested, capability)
+    defaults: dict[str, Any] = {
+        "training.global_batch_size": batching.rows,
+        "training.mixed_precision_param": dtype,
+    }
+    if requested.compile.enable is None:
+        defaults["compile.enable"] = compiled
+    if model.moe_layers:
+        defaults |= _balancing(requested, family.has_balancing_bias(model))
+    config, target = keys.updated(requested, defaults), Target(capability, getattr(torch, dtype))
+    kernels = preferred_kernels(config, model, target)
+    return Job(requested, config, family, model, model_cost, layout, batching, target, kernels)
+
+
+def _compute_dtype(config: Config, capability: Capability | None) -> str:
+    # Many CPUs have no bf16 instructions, and run it up to 100 times slower than fp32. Nor have
+    # the cards before sm_80, on which PyTorch refuses some of its matmuls.
+    is_old_card = capability is not None and capability < (8, 0)
+    default = config.training.dtype if capability is None or is_old_card else "bfloat16"
+    dtype = config.training.mixed_precision_param or default
+    if is_old_card and dtype == "bfloat16":
+        raise UserError(
+            "this card has no bfloat16. Remove training.dtype and training.mixed_precision_param."
+        )
+    return dtype
+
+
+def _balancing(config: Config, by_bias: bool) -> dict[str, float]:
+    """By default a model balances its load in the way that its Hugging Face class can hold."""
+    amount = 0.0 if config.lora.rank else DEFAULT_BALANCING  # A frozen router is left as it is.
+    defaults = {
+        "bias_update_rate": amount if by_bias else 0.0,
+        "aux_loss_coeff": 0.0 if by_bias else amount,
+    }
+    return {f"moe.{k}": v for k, v in defaults.items() if getattr(config.moe, k) is None}

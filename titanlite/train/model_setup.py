@@ -1,0 +1,192 @@
+"""The one ordered list of what is done to the plain model, from outside, before it trains."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from titanlite import plugins
+from titanlite.config.schema import Config
+from titanlite.errors import UserError
+from titanlite.nn.context import ForwardContext
+from titanlite.nn.decoder import Decoder, LossInputs, meta_decoder
+from titanlite.nn.router import Balancing
+from titanlite.parallel import recompute_rules
+from titanlite.parallel.collectives import Group
+from titanlite.parallel.context_parallel import apply_context_parallel, balance_whole_rows
+from titanlite.parallel.expert_parallel import apply_expert_parallel
+from titanlite.parallel.fsdp import apply_fsdp
+from titanlite.parallel.local_weights import LocalWeights
+from titanlite.parallel.mesh import World
+from titanlite.parallel.pipeline import balance, split_stages
+from titanlite.parallel.tensor_parallel import apply_tensor_parallel
+from titanlite.train.job import Job
+from titanlite.transforms.compile import BlockCompiler
+from titanlite.transforms.lora import add_adapters
+from titanlite.transforms.quantize import convert
+from titanlite.transforms.recompute import apply_recompute
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class RankModel:
+    """A model on the meta device, on its way to being this rank's part of the job."""
+
+    job: Job
+    world: World
+    model: Decoder
+    """This rank's modules, under their names in the whole model."""
+    stages: dict[int, Decoder] = field(default_factory=dict)
+    """This rank's pipeline stages, which share those modules. With no pipeline it is the model."""
+    trained_names: list[str] = field(default_factory=list)
+    """The names of the trained parameters, on all stages."""
+    compiler: BlockCompiler | None = None
+    local_weights: LocalWeights = field(default_factory=LocalWeights)
+
+
+def add_loss_terms(part: RankModel) -> None:
+    config = part.job.config
+    for router in part.model.routers.values():
+        router.balancing = Balancing(
+            bias_update_rate=config.moe.bias_update_rate or 0.0,
+            aux_loss_coeff=config.moe.aux_loss_coeff or 0.0,
+            z_loss_coeff=config.moe.z_loss_coeff,
+            forced=config.debug.moe_force_load_balance,
+        )
+    part.model.output.extra_losses = [
+        functools.partial(_call_loss, name, config) for name in config.training.extra_losses
+    ]
+
+
+def _call_loss(name: str, config: Config, inputs: LossInputs, context: ForwardContext) -> None:
+    if plugins.LOSSES[name].add(inputs, context, config) is not None:
+        raise UserError(
+            f"the loss {name!r} returns a value, which is not minimised. Pass it to context.add_loss."
+        )
+
+
+def cast(part: RankModel) -> None:
+    """Weights that LoRA freezes need no master copy."""
+    config = part.job.config
+    master = getattr(torch, config.training.dtype)
+    part.model.cast_parameters(part.job.target.dtype if config.lora.rank else master)
+
+
+def quantize(part: RankModel) -> None:
+    config = part.job.config
+    if config.model.converters:
+        emulate = config.quantize.emulate or not part.job.target.is_gpu
+        for line in convert(part.model, config.model.converters, config.quantize, emulate):
+            log.info(line)
+
+
+def lora(part: RankModel) -> None:
+    config = part.job.config
+    if config.lora.rank:
+        add_adapters(part.model, config.lora, getattr(torch, config.training.dtype))
+
+
+def pipeline_split(part: RankModel) -> None:
+    job, model = part.job, part.model
+    part.trained_names = [name for name, p in model.named_parameters() if p.requires_grad]
+    part.stages = {0: model}
+    if job.layout.pipeline > 1:
+        cuts = pipeline_cuts(job)
+        log.info("Layers in each pipeline stage: %s", ", ".join(str(len(cut)) for cut in cuts))
+        part.stages = split_stages(model, cuts, job.layout, part.world.pipeline_rank)
+
+
+def pipeline_cuts(job: Job) -> list[range]:
+    tokens = job.batching.microbatch * job.config.training.seq_len // job.layout.sequence
+    return balance(job.cost, tokens, job.layout.stages)
+
+
+def tensor_parallel(part: RankModel) -> None:
+    if (mesh := part.world.tensor_mesh) is not None:
+        apply_tensor_parallel(part.model, mesh)
+
+
+def context_parallel(part: RankModel) -> None:
+    if (mesh := part.world.context_mesh) is not None:
+        apply_context_parallel(part.model, Group.of(mesh))
+    if (mesh := part.world.sequence_mesh) is not None:
+        balance_whole_rows(part.model, Group.of(mesh))
+
+
+def expert_parallel(part: RankModel) -> None:
+    if (mesh := part.world.expert_mesh) is not None:
+        apply_expert_parallel(part.model, mesh, part.job.config.parallelism.expert_capacity_factor)
+
+
+def recompute(part: RankModel) -> None:
+    config = part.job.config.activation_checkpoint
+    apply_recompute(part.model, config, recompute_rules.is_routing, recompute_rules.is_transfer)
+
+
+def compile_blocks(part: RankModel) -> None:
+    job, world, config = part.job, part.world, part.job.config
+    if config.compile.enable and "model" in config.compile.components:
+        patience_s = config.comm.init_timeout_seconds
+        peers_fail_too = functools.partial(world.whole_stage_reaches, "eager", patience_s)
+        part.compiler = BlockCompiler(
+            config.compile.backend, job.compile_is_optional, world.rank, peers_fail_too
+        )
+        part.compiler.apply(part.model)
+
+
+def local_weights(part: RankModel) -> None:
+    part.local_weights.apply(part.model)
+
+
+def time_blocks(part: RankModel) -> None:
+    if part.job.layout.ranks > 1:
+        part.world.stopwatch.attach(part.model, rows_are_split=part.job.layout.sequence > 1)
+
+
+def fsdp(part: RankModel) -> None:
+    job, dtype = part.job, part.job.target.dtype
+    # FSDP also does the casting and offloading. With none of the three, it would only copy.
+    casts = any(parameter.dtype != dtype for parameter in part.model.parameters())
+    if job.layout.ranks > 1 or job.offloads or casts:
+        # A pipeline that freed its weights would gather them again for every microbatch.
+        policy = job.config.parallelism.fsdp_reshard_after_forward
+        reshard = policy == "always" or (policy == "default" and job.layout.pipeline == 1)
+        for stage in part.stages.values():
+            apply_fsdp(stage, part.world, dtype, reshard, job.offloads)
+
+
+Transform = Callable[[RankModel], None]
+
+# Each one wraps those before it. So a compiled graph has the recomputation inside it, and FSDP's
+# hooks outside.
+TRANSFORMS: Sequence[Transform] = (
+    add_loss_terms,
+    cast,
+    quantize,
+    lora,
+    pipeline_split,
+    tensor_parallel,
+    context_parallel,
+    expert_parallel,
+    recompute,
+    compile_blocks,
+    local_weights,
+    time_blocks,
+    fsdp,
+)
+
+
+def set_up_model(job: Job, world: World, transforms: Sequence[Transform]) -> RankModel:
+    """Return this rank's part, with memory for its weights but no values in them yet."""
+    part = RankModel(job, world, meta_decoder(job.model))
+    for transform in transforms:
+        transform(part)
+    for stage in part.stages.values():
+        stage.to_empty(device="cpu" if job.offloads else world.device)
+    for module in part.model.modules():  # Buffers are never offloaded.
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(world.device))
+    return part

@@ -1,0 +1,255 @@
+"""Where a run starts: from its own last checkpoint, from another model's weights, or afresh."""
+
+import logging
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from titanlite.checkpoint import store
+from titanlite.checkpoint.adapted import Adapted
+from titanlite.checkpoint.find import find_model, open_model
+from titanlite.checkpoint.stateful import Stateful, check_all_read, restore
+from titanlite.checkpoint.weights import Checkpoint, WeightSource
+from titanlite.config import keys
+from titanlite.config.load import read_text
+from titanlite.errors import UserError
+from titanlite.nn.decoder import Decoder
+from titanlite.parallel.mesh import World
+from titanlite.parallel.shards import locate
+from titanlite.train.batches import BatchSource, Position
+from titanlite.train.checkpointer import changes_under_lora
+from titanlite.train.job import Job, checkpoint_folder
+from titanlite.train.state import TrainState
+from titanlite.train.used_plugins import warn_of_changed_plugins
+from titanlite.transforms import lora
+
+log = logging.getLogger(__name__)
+
+
+class ResumePlan:
+    """It is made from the files alone, before any data is read or any model is built."""
+
+    def __init__(self, job: Job, world: World) -> None:
+        self.job, self.world, self.folder = job, world, checkpoint_folder(job.config)
+        self.damaged: list[Path] = []
+        self.weights: WeightSource | None = None
+        self.resumed: Checkpoint | None = None
+        """It is set if the optimizer and the position in the data are taken up too."""
+
+        config, settings = job.config, job.config.checkpoint
+        steps = world.on_first(lambda: store.saved_steps(self.folder))
+        self.in_place = bool(steps)
+        initial = settings.initial_load_path or (
+            config.model.hf_assets_path if settings.initial_load_in_hf else None
+        )
+        if steps or settings.load_step != -1:
+            path = store.newest_whole(self.folder, self._candidates(steps), self._damage)
+            self.weights = self.resumed = Checkpoint(path)
+        elif initial:
+            self.weights = self._open(initial)
+            if not settings.initial_load_model_only:
+                if not isinstance(self.weights, Checkpoint):
+                    raise UserError(
+                        f"only weights can be read from {initial}. Set "
+                        "checkpoint.initial_load_model_only = true."
+                    )
+                self.resumed = self.weights
+        elif Path(config.model.flavor, "config.json").exists() or "/" in config.model.flavor:
+            log.warning(
+                "model.flavor gives the shape only. To start from weights, set "
+                "checkpoint.initial_load_path."
+            )
+        if self.weights is not None:
+            self._check_model(self.weights)
+        self.lora = self._open_base(initial) if config.lora.rank else None
+        """What a checkpoint records of the adapters and their base."""
+        self._check_adapters()
+
+    @property
+    def position(self) -> Position:
+        return Position(**self.resumed.state["position"]) if self.resumed else Position()
+
+    @property
+    def inherited_settings(self) -> dict[str, Any]:
+        """Left open, the global batch is the checkpoint's, whatever the number of ranks is now."""
+        if self.resumed is None or self.job.requested.training.global_batch_size != -1:
+            return {}
+        return {"training.global_batch_size": self.resumed.state["global_batch_size"]}
+
+    @property
+    def was_compiled(self) -> bool | None:
+        """It is None if no run is resumed."""
+        if self.resumed is None:
+            return None
+        # Checkpoints from before the state had this key say it in their config.
+        configured = self._settings_before().get("compile.enable", False)
+        return self.resumed.state.get("compiled", configured)
+
+    def restore_position(self, batches: BatchSource) -> None:
+        if self.resumed is None:
+            return
+        changes = _changes(_flat_data(self.resumed.state["data"]), _flat_data(batches.identity))
+        if changes and not self.job.config.checkpoint.allow_new_data:
+            raise UserError(
+                f"{self.resumed.path} was trained on other rows: {changes}.\n"
+                "Restore the data and those settings, start afresh in another job.dump_folder, or "
+                "go on with the new data by --checkpoint.allow_new_data."
+            )
+        if changes:
+            log.warning("The data has changed (%s), so reading starts at its first row.", changes)
+        restore(batches, self.resumed)
+
+    def load_weights(self, model: Decoder) -> None:
+        def load() -> None:
+            if self.weights is not None:
+                self.weights.load_into(model, locate, lambda name: not lora.is_adapter(name))
+            if self.resumed is not None and self.lora:
+                self.resumed.load_into(model, locate, changes_under_lora)
+
+        self.world.on_each(load)
+
+    def restore_state(self, state: TrainState) -> None:
+        """Create the callbacks, and take up all that a resumed run had besides its weights."""
+        resumed = self.resumed
+        has_updated = resumed is not None and resumed.state["optimizer_updates"]
+        if has_updated and any(self.world.gather(state.optimizer.create_state())):
+            self.load_weights(state.model)
+        self.world.on_each(state.callbacks.create)
+        if resumed is None:
+            if self.weights is not None:
+                log.info("Starting from the weights in %s.", self.weights.path)
+            return
+        # A key that is newer than the checkpoint has not changed if it is at its default.
+        before = _without_unset(keys.defaults()) | self._settings_before()
+        callbacks = state.callbacks.states()
+        saved = [callbacks[name] for name in callbacks if name in before["training.callbacks"]]
+        parts: list[Stateful] = [state.optimizer, state.skip_policy, state.dispatch, *saved]
+        read = self.world.on_each(lambda: [key for p in parts for key in restore(p, resumed)])
+        prefixes = ["optimizer", *(callback.prefix for callback in saved)]
+        check_all_read(resumed, prefixes, {key for of_rank in read for key in of_rank})
+        log.info("Resuming from %s.", resumed.path)
+        warn_of_changed_plugins(state.job, resumed.state.get("plugins", []))
+        now = keys.flatten(state.job.config.model_dump(mode="json", exclude_none=True))
+        if changes := _changes(before, now):
+            log.warning("Changed since that checkpoint: %s.", changes)
+
+    def clear_later_checkpoints(self) -> None:
+        """The steps after the one resumed will be saved anew. What is there now is kept aside."""
+        for step in store.saved_steps(self.folder):
+            if step > self.position.step:
+                path = self.folder / f"step-{step}"
+                moved = store.set_aside(path, "damaged" if path in self.damaged else "superseded")
+                log.warning("%s is now %s.", path, moved.name)
+
+    def _open(self, name: str) -> WeightSource:
+        return open_model(find_model(name, self._damage), (self.job.family, self.job.model))
+
+    def _open_base(self, name: str | None) -> dict[str, Any]:
+        config = self.job.config
+        if name is None or not config.checkpoint.initial_load_model_only:
+            raise UserError(
+                "lora.rank needs weights to adapt. Set checkpoint.initial_load_path, with "
+                "initial_load_model_only."
+            )
+        if self.resumed or self.weights is None:
+            self.weights = self._open(name)
+        base = self.weights
+        if isinstance(base, Adapted):
+            raise UserError(f"{name} holds adapters itself. Export it merged, and adapt that.")
+        return {
+            "rank": config.lora.rank,
+            "scale": lora.scale(config.lora),
+            "targets": sorted(config.lora.targets),
+            "base": str(base.path.resolve()) if Path(name).expanduser().exists() else name,
+            "base_fingerprint": self.world.on_first(lambda: base.fingerprint),
+        }
+
+    def _settings_before(self) -> dict[str, Any]:
+        assert self.resumed is not None
+        return keys.flatten(tomllib.loads(read_text(self.resumed.path / "config.toml")))
+
+    def _damage(self, checkpoint: Path) -> list[str]:
+        share = slice(self.world.rank, None, self.world.layout.ranks)
+        found = self.world.gather(store.damage(checkpoint, share))
+        problems = list(dict.fromkeys(problem for each in found for problem in each))
+        if problems:
+            self.damaged.append(checkpoint)
+        return problems
+
+    def _candidates(self, steps: list[int]) -> list[int]:
+        settings = self.job.config.checkpoint
+        if settings.load_step != -1 and settings.load_step not in steps:
+            raise UserError(
+                f"checkpoint.load_step = {settings.load_step}, but {self.folder} has the steps "
+                f"{steps}. Choose one, or -1."
+            )
+        if not settings.enable:
+            raise UserError(
+                f"{self.folder} holds an earlier run's checkpoints. Resume it with "
+                "--checkpoint.enable, or choose another job.dump_folder."
+            )
+        paths = [self.folder / f"step-{step}" for step in steps]
+        if not any(map(store.is_ours, paths)) and (paths[-1] / ".metadata").exists():
+            raise UserError(
+                f"{self.folder} holds torchtitan's checkpoints. To start from their weights, choose "
+                f"another job.dump_folder and set checkpoint.initial_load_path = {str(paths[-1])!r}."
+            )
+        return steps if settings.load_step == -1 else [settings.load_step]
+
+    def _check_model(self, weights: WeightSource) -> None:
+        differences = weights.config.differences(self.job.model)
+        if self.resumed is None:
+            differences.pop("mask_documents", None)
+        changes = ", ".join(
+            f"{name} was {old!r} and is {new!r}" for name, (old, new) in differences.items()
+        )
+        if changes and self.resumed:
+            raise UserError(
+                f"{weights.path} is of another model: {changes}.\nRestore the [model] section, or "
+                "start afresh in another job.dump_folder."
+            )
+        if changes:
+            log.warning("The model differs from the one in %s: %s.", weights.path, changes)
+        for problem in self.job.model.unbuilt():
+            log.warning("The model is built as it was stored: %s.", problem)
+        has_steps_left = self.position.step < self.job.config.training.steps
+        if self.resumed and self.resumed.state["model_only"] and has_steps_left:
+            raise UserError(
+                f"{weights.path} holds only weights, because of checkpoint.last_save_model_only. "
+                "Resume an earlier one with checkpoint.load_step, or start a new run from it with "
+                "checkpoint.initial_load_path."
+            )
+
+    def _check_adapters(self) -> None:
+        if self.resumed is None:
+            return
+        before = self.resumed.state.get("lora")
+        if changes := _changes(_without_path(before), _without_path(self.lora)):
+            raise UserError(
+                f"{self.resumed.path} was trained with other adapters or on another base: {changes}.\n"
+                "Restore [lora] and the base model, or start afresh in another job.dump_folder."
+            )
+
+
+def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _without_path(record: dict[str, Any] | None) -> dict[str, Any]:
+    return {f"lora {key}": value for key, value in (record or {}).items() if key != "base"}
+
+
+def _flat_data(identity: dict[str, Any]) -> dict[str, Any]:
+    sources = {
+        f"source {number}'s {key}": value
+        for number, source in enumerate(identity["sources"], 1)
+        for key, value in source.items()
+    }
+    return {key: value for key, value in identity.items() if key != "sources"} | sources
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    return ", ".join(
+        f"{key} was {before.get(key, 'unset')} and is {now.get(key, 'unset')}" for key in changed
+    )

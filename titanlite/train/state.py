@@ -1,0 +1,76 @@
+"""A model that is ready to train, and all else that a step reads or changes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from titanlite.metrics.device_stats import StatsCollector
+from titanlite.nn.decoder import Decoder
+from titanlite.nn.init import initialize
+from titanlite.nn.part_checks import BufferGuard
+from titanlite.optim.optimizer import Optimizer
+from titanlite.optim.skip_policy import SkipPolicy
+from titanlite.parallel.mesh import World
+from titanlite.parallel.pipeline import Pipeline
+from titanlite.parallel.runner import Runner
+from titanlite.parallel.shards import locate
+from titanlite.train.callbacks import Callbacks
+from titanlite.train.dispatch_policy import DispatchPolicy
+from titanlite.train.job import Job
+from titanlite.train.kernels import checked_kernels
+from titanlite.train.model_setup import TRANSFORMS, RankModel, set_up_model
+from titanlite.transforms.compile import BlockCompiler
+
+
+@dataclass(frozen=True)
+class TrainState:
+    job: Job
+    world: World
+    model: Decoder
+    """This rank's modules, under their names in the whole model."""
+    runner: Runner
+    compiler: BlockCompiler | None
+    buffers: BufferGuard
+    optimizer: Optimizer
+    collector: StatsCollector
+    skip_policy: SkipPolicy
+    dispatch: DispatchPolicy
+    callbacks: Callbacks
+
+
+def build_state(
+    job: Job,
+    world: World,
+    initialise: Callable[[str], bool] = lambda name: True,
+    load: Callable[[Decoder], None] = lambda model: None,
+) -> TrainState:
+    """Check the job's kernels, and build its model. `load` fills what `initialise` does not pick.
+
+    The model is built on the meta device and sharded, so no rank ever holds all of it.
+    """
+    job = job.with_kernels(checked_kernels(job.config, job.model, job.target, world))
+    part = set_up_model(job, world, TRANSFORMS)
+    initialize(part.model, job.config.debug.seed, world.device, locate, initialise)
+    load(part.model)
+    return state_of(part)  # An optimizer may copy the weights, so they come first.
+
+
+def state_of(part: RankModel) -> TrainState:
+    job, world, config = part.job, part.world, part.job.config
+    pipeline = None
+    if job.layout.pipeline > 1:
+        seq_len = config.training.seq_len
+        pipeline = Pipeline(part.stages, world, job.batching, seq_len, job.target.dtype)
+    always_exact = config.parallelism.expert_dispatch == "exact" and job.layout.expert > 1
+    return TrainState(
+        job=job,
+        world=world,
+        model=part.model,
+        runner=Runner(list(part.stages.values()), world, pipeline, part.local_weights),
+        compiler=part.compiler,
+        buffers=BufferGuard(part.model),
+        optimizer=Optimizer(part.model, config),
+        collector=StatsCollector(part.model, part.trained_names, world, config.debug.deterministic),
+        skip_policy=SkipPolicy(config.training),
+        dispatch=DispatchPolicy(always_exact),
+        callbacks=Callbacks(config, part.model, world.rank),
+    )

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.jobs import FAMILIES
 from tests.support.runs import command
-from titanlite.ops.experts_torch import TorchMatmuls
+from titanlite.ops.experts.torch_matmuls import TorchMatmuls
 from titanlite.tools import doctor
 
 
@@ -37,8 +37,8 @@ def test_the_doctor_exits_with_1_and_names_each_planted_fault():
     bias_gradient, train_step = TorchMatmuls.bias_gradient, doctor.train_step
     steps = iter(range(100))
 
-    def drifting_step(trainee, batch, lr, notes):
-        return train_step(trainee, batch, lr * (1 + next(steps)), notes)
+    def drifting_step(state, batch, lr, notes):
+        return train_step(state, batch, lr * (1 + next(steps)), notes)
 
     with (
         mock.patch.object(TorchMatmuls, "bias_gradient", lambda *args: -bias_gradient(*args)),

@@ -11,12 +11,11 @@ import torch
 
 import titanlite
 from tests.support.runs import command, job, train
-from titanlite.models import FAMILIES, resolve
-from titanlite.parallel.layout import plan_layout
-from titanlite.tools.plan import startup
-from titanlite.tools.plan.cards import CARDS, Card
-from titanlite.tools.plan.command import describe_memory
-from titanlite.tools.plan.estimate import CPU, estimate
+from tests.support.shipped import cpu_with, plan_of
+from titanlite.models import FAMILIES
+from titanlite.plan import startup
+from titanlite.plan.cards import CARDS
+from titanlite.plan.command import describe_memory
 from titanlite.train import loop
 
 ROOT = Path(__file__).parents[2]
@@ -205,11 +204,10 @@ def test_torchtitans_dry_run_prints_the_plan_and_trains_nothing(tmp_path):
 def on_a_machine_with(times_the_peak, words, monkeypatch):
     """Shrink this machine's memory, and return the plan's account of the job on it."""
     config = titanlite.load_config(None, words)
-    layout = plan_layout(config, resolve(config.model)[1], 1)
-    memory = int(times_the_peak * estimate(config, layout, Card(CPU, 1, 1, 1, 1)).peak_tensor_bytes)
+    memory = int(times_the_peak * plan_of(config, 1, cpu_with(1)).peak_tensor_bytes)
     monkeypatch.setattr(startup, "total_memory", lambda device: memory)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    return describe_memory(estimate(config, layout, Card(CPU, memory / GIB, 1, 1, 1)))
+    return describe_memory(plan_of(config, 1, cpu_with(memory / GIB)))
 
 
 def test_a_job_whose_activations_do_not_fit_is_refused_with_the_plan(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from scripts.check_plan import CASES, compare
+from benchmarks.parts.plan import CASES, compare
 from tests.support.shipped import CONFIGS, hardware, plan_of
 from titanlite import load_config
 

@@ -19,7 +19,7 @@ NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecords:
     folder: Path
     settings: dict[str, Any]
     steps: dict[int, dict[str, float]]
@@ -44,22 +44,23 @@ def compare(folder_a: Path, folder_b: Path, rtol: float | None, plot: Path | Non
     findings = [*_missing_steps(a, b), *_gaps(a, b, shared, rtol or 0), *_gradients(a, b, rtol)]
     for finding in findings:
         print(finding)
-    gap, step = max((_gap(a.steps[s]["loss"], b.steps[s]["loss"]), -s) for s in shared)
-    if gap:
-        print(f"Largest loss gap: {gap:.3g} (relative) at step {-step}.")
+    loss_gaps = {step: _gap(a.steps[step]["loss"], b.steps[step]["loss"]) for step in shared}
+    worst = max(shared, key=lambda step: loss_gaps[step])
+    if loss_gaps[worst]:
+        print(f"Largest loss gap: {loss_gaps[worst]:.3g} (relative) at step {worst}.")
     how = "bit for bit" if rtol is None else f"within {rtol:g}"
     print("The runs differ." if findings else f"The runs agree {how} over {len(shared)} steps.")
     return DIFFERENT if findings else SAME
 
 
 def _gap(a: float, b: float) -> float:
-    """The relative difference. Anything that is not finite differs from everything."""
+    """Return the relative difference. Anything that is not finite differs from everything."""
     if not (math.isfinite(a) and math.isfinite(b)):
         return math.inf
     return abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
 
 
-def _missing_steps(a: Run, b: Run) -> Iterator[str]:
+def _missing_steps(a: RunRecords, b: RunRecords) -> Iterator[str]:
     present = a.steps.keys() | b.steps.keys()
     for name, run in (("A", a), ("B", b)):
         expected = max(present) - min(present) + 1
@@ -68,7 +69,7 @@ def _missing_steps(a: Run, b: Run) -> Iterator[str]:
             yield f"{name} lacks {expected - len(run.steps)} step(s), first step {first}."
 
 
-def _gaps(a: Run, b: Run, shared: list[int], rtol: float) -> Iterator[str]:
+def _gaps(a: RunRecords, b: RunRecords, shared: list[int], rtol: float) -> Iterator[str]:
     for step in shared:
         values = {key: (a.steps[step][key], b.steps[step][key]) for key in COMPARED}
         if apart := [f"{key} {x!r} | {y!r}" for key, (x, y) in values.items() if _gap(x, y) > rtol]:
@@ -76,7 +77,7 @@ def _gaps(a: Run, b: Run, shared: list[int], rtol: float) -> Iterator[str]:
             return
 
 
-def _gradients(a: Run, b: Run, rtol: float | None) -> Iterator[str]:
+def _gradients(a: RunRecords, b: RunRecords, rtol: float | None) -> Iterator[str]:
     """Name the parameters whose gradients differ first, if both runs were deterministic."""
     files = [run.folder / "gradients.jsonl" for run in (a, b)]
     if not all(file.exists() for file in files):
@@ -93,9 +94,10 @@ def _gradients(a: Run, b: Run, rtol: float | None) -> Iterator[str]:
         floor = 1e-4 * math.hypot(*(norm or 0 for norm, _ in ours.values()))
         gaps = {}
         for name in ours | theirs:
-            (x, bits_x), (y, bits_y) = (side.get(name, (None, None)) for side in (ours, theirs))
-            gap = _gap(_number(x) + floor, _number(y) + floor)
-            if gap > (rtol or 0) or (rtol is None and bits_x != bits_y):
+            norm_a, bits_a = ours.get(name, (None, None))
+            norm_b, bits_b = theirs.get(name, (None, None))
+            gap = _gap(_number(norm_a) + floor, _number(norm_b) + floor)
+            if gap > (rtol or 0) or (rtol is None and bits_a != bits_b):
                 gaps[name] = gap
         if gaps:
             worst = sorted(gaps, key=lambda name: -gaps[name])[:NAMES_SHOWN]
@@ -126,7 +128,7 @@ def _lines(file: Path) -> Iterator[dict[str, Any]]:
             yield line
 
 
-def _read_run(path: Path) -> Run:
+def _read_run(path: Path) -> RunRecords:
     folder, file = (path.parent, path) if path.is_file() else (path, path / "metrics.jsonl")
     if not file.is_file():
         raise UserError(f"{path} has no metrics.jsonl. Give a run's job.dump_folder.")
@@ -150,10 +152,12 @@ def _read_run(path: Path) -> Run:
             raise UserError(f"{folder} was written by a newer titanlite. Upgrade this one.")
         shown = ("versions", "layout", "kernels", "threads", "data_fingerprint")
         settings |= keys.flatten({key: facts[key] for key in shown if key in facts}, "run.")
-    return Run(folder, settings, steps)
+        for plugin in facts.get("plugins", []):
+            settings[f"run.plugins.{Path(plugin['name']).name}"] = plugin["sha256"][:16]
+    return RunRecords(folder, settings, steps)
 
 
-def _plot(a: Run, b: Run, shared: list[int], file: Path) -> None:
+def _plot(a: RunRecords, b: RunRecords, shared: list[int], file: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 5.5), layout="constrained")
@@ -162,24 +166,13 @@ def _plot(a: Run, b: Run, shared: list[int], file: Path) -> None:
     for name, run, style in (("A", a, "-"), ("B", b, "--")):
         steps = sorted(run.steps)
         label = f"{name}: {run.folder}".replace("$", r"\$")
-        top.plot(
-            steps,
-            [run.steps[s]["loss"] for s in steps],
-            style,
-            marker=marker,
-            linewidth=1,
-            label=label,
-        )
+        losses = [run.steps[step]["loss"] for step in steps]
+        top.plot(steps, losses, style, marker=marker, linewidth=1, label=label)
     top.set_ylabel("loss")
     top.legend()
     bottom.axhline(0, color="0.8", linewidth=1)
-    bottom.plot(
-        shared,
-        [b.steps[s]["loss"] - a.steps[s]["loss"] for s in shared],
-        "C3",
-        marker=marker,
-        linewidth=1,
-    )
+    differences = [b.steps[step]["loss"] - a.steps[step]["loss"] for step in shared]
+    bottom.plot(shared, differences, "C3", marker=marker, linewidth=1)
     bottom.set(xlabel="step", ylabel="B - A")
     bottom.xaxis.get_major_locator().set_params(integer=True)
     try:

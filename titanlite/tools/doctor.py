@@ -1,12 +1,10 @@
 """`titanlite doctor`: checks this machine's fast paths, and prints a table for a bug report."""
 
-import dataclasses
 import functools
 import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,56 +13,55 @@ import torch.distributed as dist
 from titanlite.config.load import load_config
 from titanlite.config.schema import Config
 from titanlite.data.loader import Batch, to_microbatch
+from titanlite.metrics.records import versions
 from titanlite.models import FAMILIES
+from titanlite.ops.backends import OPS, Target, candidates, pytorch_kernels, triton_obstacle
 from titanlite.ops.checks import Checker, Sizes
-from titanlite.ops.choices import OPS, candidates, triton_obstacle
 from titanlite.ops.devices import capability_of
-from titanlite.ops.kernels import choose_kernels
-from titanlite.ops.quantize import native_recipes
+from titanlite.ops.quant.formats import native_recipes
 from titanlite.parallel.layout import Layout
+from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
-from titanlite.parallel.world import Place, World, process_group
-from titanlite.train.device import determinism, device_name, synchronize
-from titanlite.train.records import versions
+from titanlite.runtime.device import determinism, device_name, synchronize
+from titanlite.runtime.process_group import RankInfo, process_group
+from titanlite.train.job import resolve_job
+from titanlite.train.state import TrainState, build_state
 from titanlite.train.step import forward_backward, train_step
-from titanlite.train.trainee import build_trainee, compute_dtype
 
 Check = Callable[[], str | None]
-"""Returns what is wrong, or nothing."""
+"""A function that returns what is wrong, or None."""
 
 ROWS, SEQ_LEN = 2, 64
 COMPILED_TOLERANCE = 0.1  # In bf16, fused kernels round in other places.
 
 
 def doctor() -> int:
-    """Returns 1 if any check fails on any rank."""
-    place, config = Place.from_environment(), _job("gpt_oss")
-    say = functools.partial(print, flush=True) if place.rank == 0 else lambda _: None
+    """Run every check and print the table. Return 1 if any check fails on any rank."""
+    rank_info, config = RankInfo.from_environment(), _config("gpt_oss")
+    say = functools.partial(print, flush=True) if rank_info.rank == 0 else lambda _: None
     failures = 0
-    with determinism(config.debug), process_group(place, config.comm):
-        world = World(Layout(shard=place.ranks), place.device)
+    with determinism(config.debug), process_group(rank_info, config.comm):
+        world = World(Layout(shard=rank_info.ranks), rank_info.device)
         about = [f"{name} {version}" for name, version in versions().items()]
         if world.device.type == "cuda":
-            about += [
-                f"CUDA {torch.version.cuda}",
-                "sm_{}{}".format(*torch.cuda.get_device_capability()),
-            ]
-        say(f"{place.ranks} x {device_name(world.device)}; {', '.join(about)}\n")
-        say(
-            f"| {'Check':<34} | Result | Seconds | Detail |\n|{'-' * 36}|--------|---------|--------|"
-        )
-        for name, check in _checks(world, compute_dtype(config, world.device)):
+            major, minor = torch.cuda.get_device_capability()
+            about += [f"CUDA {torch.version.cuda}", f"sm_{major}{minor}"]
+        say(f"{rank_info.ranks} x {device_name(world.device)}; {', '.join(about)}\n")
+        header = f"| {'Check':<34} | Result | Seconds | Detail |"
+        say(f"{header}\n|{'-' * 36}|--------|---------|--------|")
+        target = resolve_job(config, rank_info.ranks, capability_of(world.device)).target
+        for name, check in _checks(world, target):
             start = time.perf_counter()
             result, detail = ("skip", check) if isinstance(check, str) else _run(check, world)
-            failures += result == "FAIL"
+            if result == "FAIL":
+                failures += 1
             detail = " ".join(detail.replace("|", "/").split())
             say(f"| {name:<34} | {result:<6} | {time.perf_counter() - start:7.1f} | {detail} |")
-    say(
-        f"\n{failures} check(s) failed."
-        if failures
-        else "\nEvery check that could run here passed."
-    )
-    return int(failures > 0)
+    if failures:
+        say(f"\n{failures} check(s) failed.")
+        return 1
+    say("\nEvery check that could run here passed.")
+    return 0
 
 
 def _run(check: Check, world: World) -> tuple[str, str]:
@@ -76,58 +73,58 @@ def _run(check: Check, world: World) -> tuple[str, str]:
     return ("FAIL", problems[0]) if problems else ("ok", "")
 
 
-def _checks(world: World, dtype: torch.dtype) -> Iterator[tuple[str, Check | str]]:
-    """Each check, or the reason why it cannot run here."""
-    device = world.device
-    yield (
-        "collectives",
-        functools.partial(_collectives, world)
-        if world.layout.ranks > 1
-        else "run under torchrun for this",
-    )
+def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
+    """Yield each check, or the reason why it cannot run here."""
+    device, dtype = world.device, target.dtype
+    check: Check = functools.partial(_collectives, world)
+    yield "collectives", check if world.layout.ranks > 1 else "run under torchrun for this"
     for op in OPS:
-        names = candidates(op, capability_of(device), dtype)
+        names = candidates(op, target)
         for name in dict.fromkeys([*names, "matmul" if op == "attention" else "triton"]):
-            change: dict[str, Any] = {op: name}
-            kernels = dataclasses.replace(choose_kernels(device, dtype, None), **change)
+            kernels = pytorch_kernels(device, dtype).using(op, name)
             obstacle = triton_obstacle(device) if name == "triton" else None
-            yield (
-                f"{op}: {name}",
-                obstacle or functools.partial(Checker(Sizes(), device, dtype).problem, op, kernels),
-            )
+            if obstacle:
+                yield f"{op}: {name}", obstacle
+            else:
+                checker = Checker(Sizes(), device, dtype)
+                yield f"{op}: {name}", functools.partial(checker.problem, op, kernels)
     for recipe, grouped in itertools.product(("tensorwise", "rowwise", "mxfp8"), (False, True)):
-        name = (
-            f"{recipe} {'experts' if grouped else 'linear'}{', emulated' * (device.type == 'cpu')}"
-        )
+        name = f"{recipe} experts" if grouped else f"{recipe} linear"
+        if not target.is_gpu:
+            name += ", emulated"
         runs = device.type == "cpu" or recipe in native_recipes(device, grouped)
-        check: Check = functools.partial(
-            Checker(Sizes(), device, dtype).quantized_problem, recipe, grouped
-        )
+        checker = Checker(Sizes(), device, dtype)
+        check = functools.partial(checker.quantized_problem, recipe, grouped)
         yield name, check if runs else "this card lacks it"
     for family in (name for name, family in FAMILIES.items() if "tiny" in family.flavors):
-        yield f"repeats bit for bit: {family}", functools.partial(_repeats, _job(family), world)
-        check = functools.partial(_never_waits, _job(family), world)
+        yield f"repeats bit for bit: {family}", functools.partial(_repeats, _config(family), world)
+        check = functools.partial(_never_waits, _config(family), world)
         yield f"no host wait: {family}", check if device.type == "cuda" else "needs a GPU"
-    # Last, because compiling takes longer than all of the above.
+    # This comes last, because compiling takes longer than all of the above.
     check = functools.partial(compiled_problem, "gpt_oss", world)
     yield "compiled equals eager: gpt_oss", check if device.type == "cuda" else "needs a GPU"
 
 
-def _job(family: str, *flags: str) -> Config:
-    return load_config(None, [f"--model.name={family}", "--debug.deterministic", *flags])
+def _config(family: str, *flags: str) -> Config:
+    batch = f"--training.local_batch_size={ROWS}", "--training.global_batch_size=-1"
+    return load_config(None, [f"--model.name={family}", "--debug.deterministic", *batch, *flags])
+
+
+def _state(config: Config, world: World) -> TrainState:
+    return build_state(resolve_job(config, world.layout.ranks, capability_of(world.device)), world)
 
 
 def _batch(world: World, step: int) -> Batch:
     rows = np.random.default_rng([step, world.rank]).integers(0, 256, (ROWS, SEQ_LEN + 1))
     total = ROWS * world.layout.data
-    return Batch([to_microbatch(rows, None).to(world.device)], total, total * SEQ_LEN)
+    return Batch([to_microbatch(rows, None).to(world.device)], total, total * SEQ_LEN, step)
 
 
 def _repeats(config: Config, world: World) -> str | None:
     runs = []
     for _ in range(2):
-        trainee = build_trainee(config, world)
-        runs.append([train_step(trainee, _batch(world, step), 1e-3, {}) for step in range(3)])
+        state = _state(config, world)
+        runs.append([train_step(state, _batch(world, step), 1e-3, {}) for step in range(3)])
     for step, (first, second) in enumerate(zip(*runs, strict=True), 1):
         if first.skipped:
             return f"step {step}: {first.skipped}"
@@ -138,35 +135,39 @@ def _repeats(config: Config, world: World) -> str | None:
 
 
 def _never_waits(config: Config, world: World) -> None:
-    trainee, batch = build_trainee(config, world), _batch(world, 0)
-    train_step(trainee, batch, 1e-3, {})  # The first step builds kernels, and may wait.
+    state, batch = _state(config, world), _batch(world, 0)
+    train_step(state, batch, 1e-3, {})  # The first step builds kernels, and may wait.
     synchronize(world.device)
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # It warns that the mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
-        forward_backward(trainee, batch, {"note": 0})
+        forward_backward(state, batch, {"note": 0})
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
 def compiled_problem(family: str, world: World) -> str | None:
-    """Tokens are dealt to the experts in turn, so that no rounding can change a route."""
+    """Compare compiled gradients with eager ones.
+
+    Tokens are dealt to the experts in turn, so that no rounding can change a route.
+    """
     gradients, layers = [], 1 + FAMILIES[family].flavors["tiny"].n_dense_layers
     for compiled in (True, False):
         flags = f"--model.args.n_layers={layers}", "--debug.moe_force_load_balance"
-        trainee = build_trainee(_job(family, *flags, f"--compile.enable={compiled}"), world)
-        forward_backward(trainee, _batch(world, 0), {})
-        weights = trainee.optimizer.parameters.items()
+        state = _state(_config(family, *flags, f"--compile.enable={compiled}"), world)
+        forward_backward(state, _batch(world, 0), {})
+        weights = state.optimizer.parameters.items()
         gradients.append({name: local(p.grad) for name, p in weights if p.grad is not None})
-    for name, expected in gradients[1].items():
-        gap, size = (gradients[0][name] - expected).norm().item(), expected.norm().item()
+    compiled_gradients, eager_gradients = gradients
+    for name, expected in eager_gradients.items():
+        gap, size = (compiled_gradients[name] - expected).norm().item(), expected.norm().item()
         if not gap <= COMPILED_TOLERANCE * size:
             return f"the gradient of {name} is off by {gap:.2g}, and its norm is {size:.2g}"
     return None
 
 
 def _collectives(world: World) -> str | None:
-    """Rank r starts with r * ranks + (0, 1, ...), so every result is known."""
+    """Check each collective. Rank r gives r * ranks + (0, 1, ...), so every result is known."""
     ranks, rank = world.layout.ranks, world.rank
     table = torch.arange(ranks * ranks, device=world.device, dtype=torch.float32).view(ranks, ranks)
     reduced, swapped = table[rank].clone(), table.new_empty(ranks)
@@ -181,7 +182,7 @@ def _collectives(world: World) -> str | None:
         "reduce-scatter": (scattered[0], table[:, rank].sum()),
         "all-to-all": (swapped, table[:, rank]),
     }
-    return next(
-        (f"{name} gave wrong values" for name, pair in results.items() if not torch.equal(*pair)),
-        None,
-    )
+    for name, (actual, expected) in results.items():
+        if not torch.equal(actual, expected):
+            return f"{name} gave wrong values"
+    return None

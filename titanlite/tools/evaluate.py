@@ -13,9 +13,9 @@ from titanlite.data.readers import TextOptions
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
-from titanlite.nn.context import Context
-from titanlite.ops.kernels import choose_kernels
-from titanlite.tools.model import load_for_inference, open_stored
+from titanlite.nn.context import ForwardContext
+from titanlite.ops.backends import pytorch_kernels
+from titanlite.tools.model import load_for_inference, open_source
 
 DEFAULT_SEQ_LEN = 2048
 BATCH_TOKENS = 4096
@@ -30,44 +30,40 @@ def evaluate(
     dtype: str | None,
     as_json: bool,
 ) -> None:
-    """Documents are packed into rows as in training, and every token but the first is predicted."""
-    stored = open_stored(model)
-    tokenizer = load_tokenizer(str(stored.tokenizer_path))
-    opener = Opener(tokenizer, stored.shape.vocab_size)
+    """Print the loss on every token but the first, with documents packed as in training."""
+    source = open_source(model)
+    tokenizer = load_tokenizer(str(source.tokenizer_path))
+    opener = Opener(tokenizer, source.config.vocab_size)
     stream = opener.local(inputs, options)
     if len(stream) < 2:
         raise UserError(
             f"{', '.join(inputs)} has under two tokens, so there is nothing to predict."
         )
-    text = HeldOut([stream], min(seq_len or stored.seq_len or DEFAULT_SEQ_LEN, len(stream) - 1))
-    decoder = load_for_inference(stored, dtype)
-    weight = decoder.norm.weight
-    kernels = choose_kernels(weight.device, weight.dtype, None)
+    text = HeldOut([stream], min(seq_len or source.seq_len or DEFAULT_SEQ_LEN, len(stream) - 1))
+    decoder = load_for_inference(source, dtype)
+    weight = decoder.tok_embeddings.weight
+    kernels = pytorch_kernels(weight.device, weight.dtype)
 
     nats = text_bytes = 0.0
-    batch = max(1, BATCH_TOKENS // text.seq_len)
+    batch_rows = max(1, BATCH_TOKENS // text.seq_len)
+    eos = tokenizer.eos if source.config.mask_documents else None
     console = rich.console.Console(stderr=True)
-    starts = range(0, text.rows, batch)
+    starts = range(0, text.rows, batch_rows)
     for first in rich.progress.track(
         starts, "Evaluating", console=console, transient=True, disable=not console.is_terminal
     ):
-        part = text.microbatch(
-            range(first, min(first + batch, text.rows)),
-            tokenizer.eos if stored.shape.mask_documents else None,
-        )
-        text_bytes += tokenizer.byte_count(part.labels[part.labels >= 0].numpy())
-        part = part.to(weight.device)
-        nats += decoder(
-            part.tokens, part.labels, Context(kernels, part.positions, part.documents)
-        ).item()
+        batch = text.microbatch(range(first, min(first + batch_rows, text.rows)), eos)
+        text_bytes += tokenizer.byte_count(batch.labels[batch.labels >= 0].numpy())
+        batch = batch.to(weight.device)
+        context = ForwardContext(kernels, batch.positions, batch.documents)
+        nats += decoder(batch.tokens, batch.labels, context).item()
 
     loss = nats / (len(stream) - 1)
+    knows_bytes = text_bytes and not opener.foreign
     result = {
         "loss": loss,
         "perplexity": math.exp(min(loss, 700)),
-        "bits_per_byte": nats / math.log(2) / text_bytes
-        if text_bytes and not opener.foreign
-        else None,
+        "bits_per_byte": nats / math.log(2) / text_bytes if knows_bytes else None,
         "tokens": len(stream) - 1,
         "seq_len": text.seq_len,
     }
@@ -75,4 +71,5 @@ def evaluate(
         print(json.dumps(result))
         return
     for name, value in result.items():
-        print(f"{name.replace('_', ' ')}: {f'{value:.4f}' if isinstance(value, float) else value}")
+        shown = f"{value:.4f}" if isinstance(value, float) else value
+        print(f"{name.replace('_', ' ')}: {shown}")

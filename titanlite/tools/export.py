@@ -1,4 +1,4 @@
-"""`titanlite export`: any MODEL to a Hugging Face folder."""
+"""`titanlite export`: write any MODEL as a Hugging Face folder."""
 
 import logging
 from pathlib import Path
@@ -9,24 +9,24 @@ from titanlite.checkpoint.adapted import Adapted, write_peft
 from titanlite.checkpoint.export import export, new_folder
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
-from titanlite.tools.model import open_stored
+from titanlite.tools.model import open_source
 
 log = logging.getLogger(__name__)
 
 
 def export_command(model: str, out: Path, dtype: str, adapter: bool = False) -> None:
-    stored = open_stored(model)
+    source = open_source(model)
     if adapter:
-        if not isinstance(stored, Adapted):
+        if not isinstance(source, Adapted):
             raise UserError(f"{model} has no LoRA adapters. Export it without --adapter.")
         with new_folder(out) as folder:
-            write_peft(stored, folder, getattr(torch, dtype))
-        print(f"Exported the adapters of {stored.path} to {out}. Their base is {stored.base_name}.")
+            write_peft(source, folder, getattr(torch, dtype))
+        print(f"Exported the adapters of {source.path} to {out}. Their base is {source.base_name}.")
         return
     try:
-        tokenizer = load_tokenizer(str(stored.tokenizer_path))
+        tokenizer = load_tokenizer(str(source.tokenizer_path))
     except UserError as error:
         log.warning("The export will have no tokenizer: %s", error)
         tokenizer = None
-    export(stored, tokenizer, out, getattr(torch, dtype))
-    print(f"Exported {stored.path} to {out}, in {dtype}.")
+    export(source, tokenizer, out, getattr(torch, dtype))
+    print(f"Exported {source.path} to {out}, in {dtype}.")

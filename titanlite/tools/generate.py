@@ -1,6 +1,8 @@
 """`titanlite generate`: continue a prompt, with a key-value cache of fixed size."""
 
+import itertools
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from titanlite import torch_private
 from titanlite.data.tokenizer import Tokenizer, load_tokenizer
 from titanlite.errors import UserError
-from titanlite.nn.cache import new_cache
-from titanlite.nn.context import Context
+from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
+from titanlite.nn.sharding import declared
+from titanlite.ops.backends import Target, pytorch_kernels
 from titanlite.ops.compiler import check_compiler
 from titanlite.ops.devices import capability_of, use_gpu
-from titanlite.ops.kernels import choose_kernels, grouped_mm_is_native
-from titanlite.tools.model import load_for_inference, open_stored
+from titanlite.tools.model import load_for_inference, open_source
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ class Sampling:
             return int(logits.argmax())
         values, tokens = logits.float().cpu().topk(min(self.top_k or len(logits), len(logits)))
         probs = ((values - values[0]).double() / self.temperature).softmax(-1)
+        # Drop each token for which the likelier ones already add up to top_p.
         probs[1:] *= probs.cumsum(-1)[:-1] < self.top_p
         return int(tokens[torch.multinomial(probs, 1, generator=random)])
 
@@ -51,25 +55,31 @@ class Generator:
     def __init__(
         self, model: Decoder, length: int, backend: str | None = None, cuda_graphs: bool = False
     ) -> None:
-        weight = model.norm.weight
+        weight = model.tok_embeddings.weight
         self.model, self.length, self.device = model, length, weight.device
-        self.kernels = choose_kernels(weight.device, weight.dtype, None)
-        self.cache = new_cache(model.shape, length, weight.detach())
+        self.kernels = pytorch_kernels(weight.device, weight.dtype)
+        mixers = [block.attention for block in model.blocks.values()]
+        self.text = torch.zeros(1, length, dtype=torch.int64, device=self.device)
+        self.cache = []
+        if all(declared(type(mixer), "new_cache") for mixer in mixers):
+            self.cache = [mixer.new_cache(length, weight.detach()) for mixer in mixers]
+        else:
+            log.info("A mixer has no new_cache, so each new token reads the whole text again.")
         self.step: Callable[[Tensor, Tensor], Tensor] = self._logits
         if backend is not None:
             self._compile(backend, cuda_graphs)
 
     def _compile(self, backend: str, cuda_graphs: bool) -> None:
-        for layer in self.cache if cuda_graphs else ():
-            for tensor in layer:  # Otherwise a graph may not write to it. Private in 2.11 to 2.14.
-                torch._dynamo.mark_static_address(tensor)
+        if cuda_graphs:  # A graph may write only to tensors that never move.
+            for tensor in itertools.chain([self.text], *self.cache):
+                torch_private.mark_static_address(tensor)
         options: Any = {"mode": "reduce-overhead"} if cuda_graphs else {}
         self.step = torch.compile(
             self._logits, backend=backend, fullgraph=True, dynamic=False, **options
         )
         self._feed([0], 0, self.step)
         if cuda_graphs:
-            # They are recorded in the second call and first replayed in the third.
+            # The graphs are recorded in the second call and first replayed in the third.
             for _ in range(2):
                 self._feed([0], 0, self.step)
             # Recording empties the allocator's cache, so the total may even fall. Count their pool.
@@ -82,7 +92,10 @@ class Generator:
             )
 
     def _logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.model(tokens, None, Context(self.kernels, positions), self.cache)[0, -1]
+        if not self.cache:  # The rest of `text` is padding, which no earlier position sees.
+            self.text[:, positions[0]] = tokens
+            return self.model(self.text)[0, positions[0, -1:]][0]
+        return self.model(tokens, None, ForwardContext(self.kernels, positions), self.cache)[0, -1]
 
     @torch.no_grad()
     def _feed(self, tokens: Sequence[int], start: int, run: Callable[..., Tensor]) -> Tensor:
@@ -132,31 +145,25 @@ def generate(
         raise UserError("--cuda-graphs needs a GPU. Use --compile alone.")
     if compiled := compiled or cuda_graphs:
         check_compiler("inductor", device, "--compile")
-    stored = open_stored(model)
-    tokenizer = load_tokenizer(str(stored.tokenizer_path))
+    source = open_source(model)
+    tokenizer = load_tokenizer(str(source.tokenizer_path))
     prompt = os.fsencode(prompt).decode(errors="replace")  # An argument may be any bytes.
-    ids = tokenizer.opening + tokenizer.encode(prompt) or [tokenizer.eos]
-    if max(ids) >= stored.shape.vocab_size:
+    ids = (tokenizer.opening + tokenizer.encode(prompt)) or [tokenizer.eos]
+    if max(ids) >= source.config.vocab_size:
         raise UserError(
             f"the prompt has the token {max(ids)}, but the model's vocabulary is "
-            f"{stored.shape.vocab_size}. Put the model's own tokenizer in {stored.tokenizer_path}."
+            f"{source.config.vocab_size}. Put the model's own tokenizer in {source.tokenizer_path}."
         )
-    decoder, length = load_for_inference(stored, dtype), len(ids) + count
-    if (
-        cuda_graphs
-        and decoder.routers
-        and not grouped_mm_is_native(capability_of(device), decoder.norm.weight.dtype)
-    ):
+    decoder, length = load_for_inference(source, dtype), len(ids) + count
+    target = Target(capability_of(device), decoder.tok_embeddings.weight.dtype)
+    if cuda_graphs and decoder.routers and not target.has_native_grouped_mm:
         raise UserError(
             "--cuda-graphs with experts needs bfloat16 on Hopper or Blackwell. Use --compile alone."
         )
-    if (
-        compiled
-    ):  # Few distinct lengths, so that the next command finds its code in PyTorch's cache.
-        length = -(-length // CACHE_MULTIPLE) * CACHE_MULTIPLE
+    if compiled:  # With few distinct lengths, the next command finds its code in PyTorch's cache.
+        length = math.ceil(length / CACHE_MULTIPLE) * CACHE_MULTIPLE
     generator = Generator(decoder, length, "inductor" if compiled else None, cuda_graphs)
-    for text in stream_text(
-        tokenizer, ids, generator.tokens(ids, count, sampling, tokenizer.vocab_size)
-    ):
+    tokens = generator.tokens(ids, count, sampling, tokenizer.vocab_size)
+    for text in stream_text(tokenizer, ids, tokens):
         print(text, end="", flush=True)
     print()

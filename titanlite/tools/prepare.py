@@ -1,4 +1,4 @@
-"""`titanlite prepare`: text to token shards."""
+"""`titanlite prepare`: turn text into token shards."""
 
 import re
 from collections.abc import Sequence

@@ -25,8 +25,8 @@ def number(name: str, default: int, least: int) -> int:
 
 
 def _nodes(timeout: int) -> tuple[int, list[str]]:
-    """The number of nodes, and torchrun's options for joining them."""
-    from titanlite.parallel.world import slurm_address
+    """Return the number of nodes, and torchrun's options for joining them."""
+    from titanlite.runtime.process_group import slurm_address
 
     nodes = number("NNODES", number("SLURM_STEP_NUM_NODES", 1, least=1), least=1)
     if nodes == 1:
@@ -97,30 +97,28 @@ def launch_ranks(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from titanlite.models import resolve
     from titanlite.ops.devices import use_gpu
-    from titanlite.parallel.layout import plan_batching, plan_layout
-    from titanlite.parallel.sockets import make_room_for
+    from titanlite.runtime.sockets import make_room_for
+    from titanlite.train.job import resolve_job
 
     gpus = torch.cuda.device_count() if use_gpu() else 0
     local_ranks = number("NGPU", gpus or 1, least=1)
     if gpus and local_ranks > gpus:
         raise UserError(f"NGPU={local_ranks}, but only {gpus} GPUs are visible. Lower NGPU.")
     nodes, joining = _nodes(config.comm.init_timeout_seconds)
-    shape = resolve(config.model)[1]
-    plan_batching(config, plan_layout(config, shape, nodes * local_ranks))
+    # What this refuses does not depend on the device.
+    resolve_job(config, nodes * local_ranks, None)
     make_room_for(nodes * local_ranks)  # This process may hold the job's store.
     if not gpus:
         log.info("No GPU is visible, so this runs on the CPU, as %d gloo process(es).", local_ranks)
     if local_ranks > 1:
-        os.environ.setdefault(
-            "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // local_ranks))
-        )
+        threads = max(1, torch.get_num_threads() // local_ranks)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
     for part in ("", ".multiprocessing.api", ".agent.server.api"):
         logging.getLogger(f"torch.distributed.elastic{part}").setLevel(logging.CRITICAL)
     options = [*joining, f"--nproc-per-node={local_ranks}"]
-    # On a signal torchrun allows its ranks 30 seconds, so it is left only those that mean "now".
+    # torchrun allows its ranks only 30 seconds after a signal, so it handles only the urgent ones.
     options.append("--signals-to-handle=SIGHUP,SIGQUIT")
     os.environ["TITANLITE_LAUNCHER_PID"] = str(os.getpid())  # See die_with_launcher.
     asked_to_stop = _forward_stop_signals()
@@ -135,19 +133,16 @@ def launch_ranks(words: list[str]) -> int:
             "MASTER_PORT."
         ) from None
     except ChildFailedError as failure:
-        if any(each.exitcode == 2 for each in failure.failures.values()):
-            return 2  # The rank has said what the mistake was.
-        if asked_to_stop.is_set() and any(
-            each.exitcode == -signal.SIGTERM for each in failure.failures.values()
-        ):
+        exit_codes = [each.exitcode for each in failure.failures.values()]
+        if UserError.status in exit_codes:
+            return UserError.status  # The rank has said what the mistake was.
+        if asked_to_stop.is_set() and -signal.SIGTERM in exit_codes:
             log.info("Stopped during start-up, with nothing to save.")
             return 128 + signal.SIGTERM
         rank, first = failure.get_first_failure()
-        how = (
-            f"was killed by {signal.Signals(-first.exitcode).name}"
-            if first.exitcode < 0
-            else "failed"
-        )
+        how = "failed"
+        if first.exitcode < 0:
+            how = f"was killed by {signal.Signals(-first.exitcode).name}"
         if first.exitcode == -signal.SIGKILL:
             how += ". If the machine ran out of memory, lower training.local_batch_size or NGPU"
         print(f"error: rank {rank} (process {first.pid}) {how}.", file=sys.stderr)

@@ -1,6 +1,8 @@
 """Makes a trace quick: each kind of block runs once, and all others only repeat what it used."""
 
 import collections
+import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,69 +10,75 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from titanlite.nn.context import Context, Rotation
-from titanlite.nn.decoder import Block
-from titanlite.tools.plan.meter import Meter, Usage
+from titanlite.nn.block import Block
+from titanlite.nn.context import ForwardContext, Outputs
+from titanlite.ops.side_losses import with_losses
+from titanlite.plan.meter import Meter, Usage
+from titanlite.train.model_setup import RankModel
+from titanlite.transforms.recompute import is_recomputed
+from titanlite.transforms.wrap import wrap
+
+Forward = Callable[[Tensor, ForwardContext], Tensor]
 
 
 @dataclass(frozen=True)
 class Record:
     kept: int
-    """Bytes held for backward, besides the input."""
+    """The bytes held for backward, besides the input."""
     keeps_input: bool
     forward_peak: int
     backward_peak: int
     work: collections.Counter[Any]
+    stats: dict[str, Tensor]
 
 
-class Replayer:
+class Repeater:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.records: dict[Any, Record] = {}
 
-    def wrap(self, run: Callable[..., Any], recomputed: bool) -> Callable[..., Any]:
-        def replay(
-            block: Block, x: Tensor, rotation: Rotation, context: Context
-        ) -> tuple[Tensor, None]:
-            weights = [weight for weight in block.parameters() if weight.requires_grad]
-            precisions = tuple(getattr(module, "precision", None) for module in block.modules())
-            kind = (
-                block.sparse,
-                block.attention.window,
-                recomputed,
-                x.requires_grad,
-                len(weights),
-                precisions,
-            )
-            if kind not in self.records:
-                self.records[kind] = self._record(
-                    lambda x: run(block, x, rotation, context)[0], x, weights
-                )
-            return _Replay.apply(self.meter, self.records[kind], x, *weights), None
+    def apply(self, part: RankModel) -> None:
+        for layer, block in part.model.blocks.items():
+            recomputed = is_recomputed(layer, part.job.config.activation_checkpoint)
+            wrap(block, functools.partial(self._repeat, block, recomputed))
 
-        return replay
+    def _repeat(
+        self, block: Block, recomputed: bool, forward: Forward, x: Tensor, context: ForwardContext
+    ) -> Tensor:
+        weights = [weight for weight in block.parameters() if weight.requires_grad]
+        modules = tuple((type(m), getattr(m, "precision", None)) for m in block.modules())
+        shapes = tuple(weight.shape for weight in weights)
+        kind = modules, shapes, block.config.mixer.window, recomputed, x.requires_grad
+        if kind not in self.records:
+            self.records[kind] = self._record(forward, x, context, weights)
+        context.outputs.add({}, self.records[kind].stats)
+        return _Repeat.apply(self.meter, self.records[kind], x, *weights)
 
-    def _record(self, run: Callable[[Tensor], Tensor], like: Tensor, weights: list[Any]) -> Record:
+    def _record(
+        self, forward: Forward, like: Tensor, context: ForwardContext, weights: list[Any]
+    ) -> Record:
+        outputs = Outputs()
         meter = self.meter
         outer, meter.usage = meter.usage, Usage()
         empty = meter.in_use()
         seed = like.new_empty(()).requires_grad_(like.requires_grad)
         x = seed.expand(like.shape).contiguous()
-        out = run(x)
+        out = forward(x, dataclasses.replace(context, outputs=outputs))
         forward_peak, with_input = meter.usage.peak - empty - like.nbytes, meter.in_use()
         del x
         keeps_input = meter.in_use() == with_input
-        root = _Root.apply(out)
+        root = _Root.apply(with_losses(out, list(outputs.take_losses().values())))
         del out
         before, meter.usage.peak = meter.in_use(), 0
-        torch.autograd.grad(root, [seed] * like.requires_grad + weights)
+        torch.autograd.grad(root, [seed, *weights] if like.requires_grad else weights)
         backward_peak = meter.usage.peak - before - like.nbytes
         record = Record(
-            max(0, before - empty - like.nbytes * keeps_input),
+            max(0, before - empty - (like.nbytes if keeps_input else 0)),
             keeps_input,
             forward_peak,
             backward_peak,
             meter.usage.work,
+            outputs.stats,
         )
         meter.usage = outer
         return record
@@ -89,7 +97,7 @@ class _Root(torch.autograd.Function):
         return grad.new_empty(ctx.shape)
 
 
-class _Replay(torch.autograd.Function):
+class _Repeat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, meter: Meter, record: Record, x: Tensor, *weights: Tensor) -> Tensor:
         ctx.meter, ctx.record, ctx.weights = meter, record, weights

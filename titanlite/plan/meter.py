@@ -1,34 +1,22 @@
-"""A dispatch mode that runs code on fake tensors, and counts its memory, FLOPs and traffic.
-
-It leans on private parts of PyTorch (2.11 to 2.14): fake tensors, and the bodies of custom ops.
-"""
+"""A dispatch mode that runs code on fake tensors, and counts its memory, FLOPs and traffic."""
 
 import collections
 import contextlib
-import functools
 import gc
-import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch._library.custom_ops import OPDEFS
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.distributed.tensor import DTensor
-from torch.overrides import enable_reentrant_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from titanlite.tools.plan import counts
+from titanlite import torch_private
+from titanlite.plan import counts
+from titanlite.torch_private import FakeTensor, aten
 
-aten = torch.ops.aten
 KINDS = ("weights", "gradients", "optimizer", "activations", "gathered weights", "workspace")
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 INDICES = (torch.int32, torch.int64, torch.bool)
 
 
@@ -38,10 +26,19 @@ class Usage:
     parts: dict[str, int] = field(default_factory=dict)
     """The peak, by kind."""
     work: collections.Counter[Any] = field(default_factory=collections.Counter)
-    """See `counts`."""
+    """FLOPs and traffic, under the keys that counts.py gives them."""
     peak_without_gradients: int = 0
     set_apart: int = 0
     """Memory that FSDP's stream keeps for the reduced gradients, and that is idle at the peak."""
+    state_per_weight: float = 0.0
+    """The bytes of the optimizer's and the callbacks' state for each byte of trained weights."""
+
+
+@dataclass
+class _Allocation:
+    storage: weakref.ref[torch.UntypedStorage]
+    size: int
+    kind: str
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -58,25 +55,21 @@ def _describe(value: Any) -> Any:
     return tuple(map(_describe, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
-@functools.cache
-def _is_composite(func: Any) -> bool:
-    """Some ops, such as SiLU's backward, have a slow formula beside the kernel that really runs."""
-    has = func.has_kernel_for_dispatch_key
-    return func.namespace == "aten" and has(COMPOSITE) and not has(torch._C.DispatchKey.CPU)
-
-
-class Meter(TorchDispatchMode):
+class Meter(torch_private.TorchDispatchMode):
     """Small tensors of indices stay real, because meshes and pipeline schedules read theirs."""
 
-    def __init__(self, pairs: int) -> None:
-        """`pairs` is how many token-expert pairs a rank computes in one call, on average."""
+    def __init__(self, pairs: int, purposes: Mapping[str, str]) -> None:
+        """`pairs` is how many token-expert pairs a rank computes in one call, on average.
+
+        `counts.traffic` explains `purposes`.
+        """
         super().__init__()
-        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self.pairs = pairs
+        self.fake = torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+        self.pairs, self.purposes = pairs, purposes
         self.usage = Usage()
         self.kind: str | None = None
         self.counting = True
-        self.storages: dict[int, list[Any]] = {}
+        self.allocations: dict[int, _Allocation] = {}
         self.results: dict[Any, Any] = {}
         self.resizable: set[int] = set()
         self.sizes: collections.Counter[str] = collections.Counter()
@@ -93,24 +86,36 @@ class Meter(TorchDispatchMode):
         finally:
             self.kind = before
 
+    def labelled(self, kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function`, changed so that what it allocates counts as `kind`."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self.allocating(kind):
+                return function(*args, **kwargs)
+
+        return run
+
     def relabel(self, tensor: Tensor, kind: str) -> None:
-        entry = self.storages[id(tensor.untyped_storage())]
-        self.sizes[entry[2]] -= entry[1]
-        self.sizes[kind] += entry[1]
-        entry[2] = kind
+        if allocation := self.allocations.get(id(tensor.untyped_storage())):
+            self.sizes[allocation.kind] -= allocation.size
+            self.sizes[kind] += allocation.size
+            allocation.kind = kind
 
     def release(self, tensor: Tensor) -> None:
         """Stop counting a tensor that something still refers to."""
-        entry = self.storages[id(tensor.untyped_storage())]
-        self.sizes[entry[2]] -= entry[1]
-        entry[1] = 0
+        if allocation := self.allocations.get(id(tensor.untyped_storage())):
+            self._resize(allocation, 0)
+
+    def _resize(self, allocation: _Allocation, size: int) -> None:
+        self.sizes[allocation.kind] += size - allocation.size
+        allocation.size = size
 
     def in_use(self) -> int:
         # FSDP frees and regrows storage in place, which no dispatch mode sees.
         for key in list(self.resizable):
-            if (entry := self.storages.get(key)) and (storage := entry[0]()) is not None:
-                self.sizes[entry[2]] += storage.nbytes() - entry[1]
-                entry[1] = storage.nbytes()
+            allocation = self.allocations.get(key)
+            if allocation and (storage := allocation.storage()) is not None:
+                self._resize(allocation, storage.nbytes())
         return self.sizes.total()
 
     def touch(self, workspace: int = 0) -> None:
@@ -121,28 +126,30 @@ class Meter(TorchDispatchMode):
         )
         if now > self.usage.peak:
             self.usage.peak = now
-            self.usage.parts = {k: self.sizes[k] + workspace * (k == "workspace") for k in KINDS}
+            self.usage.parts = {kind: self.sizes[kind] for kind in KINDS}
+            self.usage.parts["workspace"] += workspace
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented
-        if torch._C._get_dispatch_mode(FAKE_MODE):  # A DTensor works out a shape, on whole tensors.
+        if torch_private.is_in_fake_mode():  # A DTensor works out a shape, on whole tensors.
             return func(*args, **kwargs)
         if self.counting:
-            self.usage.work.update(counts.flops(func, args, self.pairs))
-        self.usage.work.update(counts.traffic(func, args))
+            self.usage.work.update(counts.flops(func, args, kwargs, self.pairs))
+        self.usage.work.update(counts.traffic(func, args, self.purposes))
         if func.namespace == "titanlite":
             counting, self.counting = self.counting, False
-            # Its fake kernel would hide its workspace. Its body may call compiled code, which needs
-            # the dispatch keys that the body would have had.
-            with self, enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd():
-                out = OPDEFS[func.name()]._init_fn(*args, **kwargs)
+            # Its fake kernel would hide its workspace.
+            with self, torch_private.body_of(func) as body:
+                out = body(*args, **kwargs)
             self.counting = counting
             return out
-        if _is_composite(func):
+        if torch_private.is_composite(func):
             with self:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+                return torch_private.run_composite(func, *args, **kwargs)
+        if func is torch_private.item_op and isinstance(args[0], FakeTensor):
+            return torch.ones((), dtype=args[0].dtype).item()  # A plug-in reads a value.
         if func.is_view and isinstance(args[0], FakeTensor):
             return self._view(func, args, kwargs)
         out = self._run(func, args, kwargs)
@@ -153,7 +160,7 @@ class Meter(TorchDispatchMode):
 
     def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Most calls are views, and the meta kernels make them far faster than the fake mode."""
-        with in_kernel_invocation_manager(self.fake):
+        with torch_private.as_meta_tensors(self.fake):
             out = func(*args, **kwargs)
         if isinstance(out, Tensor):
             return FakeTensor(self.fake, out, args[0].device)
@@ -172,14 +179,15 @@ class Meter(TorchDispatchMode):
                 or func.overloadpacket is aten.arange
             ):
                 return func(*args, **kwargs)
+        schema = torch_private.schema_of(func)
         if func.namespace == "aten" and torch.Tag.inplace_view not in func.tags:
             # Writing into a tensor allocates nothing, and there are no values to write.
-            if func.overloadpacket.__name__.endswith("_") and len(func._schema.returns) <= 1:
-                return args[0] if func._schema.returns else None
-            if "out" in kwargs and func._schema.is_mutable:
-                return kwargs["out"] if func._schema.returns else None
+            if func.overloadpacket.__name__.endswith("_") and len(schema.returns) <= 1:
+                return args[0] if schema.returns else None
+            if "out" in kwargs and schema.is_mutable:
+                return kwargs["out"] if schema.returns else None
         # Most calls repeat an earlier one, and making its result again is far quicker than asking.
-        repeatable = func.namespace == "aten" and not func.is_view and not func._schema.is_mutable
+        repeatable = func.namespace == "aten" and not func.is_view and not schema.is_mutable
         key = (func, _describe(args), _describe(tuple(kwargs.items()))) if repeatable else None
         if (known := self.results.get(key)) is not None:
             data = torch.empty_strided(known[0], known[1], dtype=known[2], device="meta")
@@ -190,14 +198,14 @@ class Meter(TorchDispatchMode):
             key is not None
             and isinstance(out, FakeTensor)
             and out.device.type == "cpu"
-            and id(out.untyped_storage()) not in self.storages
+            and id(out.untyped_storage()) not in self.allocations
         ):
             self.results[key] = out.shape, out.stride(), out.dtype
         return out
 
     def _infer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self.fake:
-            if func is aten._grouped_mm.default:  # Its fake kernel knows only bf16.
+            if func is torch_private.grouped_mm_op:  # Its fake kernel knows only bf16.
                 a, b = args[:2]
                 return a.new_empty((*([len(args[2])] if b.dim() == 2 else []), len(a), b.shape[-1]))
             if func is aten.mm.dtype:  # Nor does 2.11's know this form.
@@ -205,58 +213,20 @@ class Meter(TorchDispatchMode):
             return func(*args, **kwargs)
 
     def _track(self, tensor: Tensor) -> int:
-        """Returns the bytes that are new."""
+        """Start counting the tensor's storage. Return the bytes that are new."""
         storage = tensor.untyped_storage()
         key = id(storage)
-        if key in self.storages or (tensor.is_meta and not isinstance(tensor, FakeTensor)):
+        if key in self.allocations or (tensor.is_meta and not isinstance(tensor, FakeTensor)):
             return 0
-        kind = self.kind or _kind_by_caller()
-        self.storages[key] = [
-            weakref.ref(storage, lambda _: self._free(key)),
-            storage.nbytes(),
-            kind,
-        ]
-        self.sizes[kind] += storage.nbytes()
+        kind = self.kind or ("gradients" if torch_private.is_in_backward() else "activations")
+        self.allocations[key] = _Allocation(
+            weakref.ref(storage, lambda _: self._free(key)), 0, kind
+        )
+        self._resize(self.allocations[key], storage.nbytes())
         if kind == "gathered weights":
             self.resizable.add(key)
         return storage.nbytes()
 
     def _free(self, key: int) -> None:
-        _, size, kind = self.storages.pop(key)
-        self.sizes[kind] -= size
+        self._resize(self.allocations.pop(key), 0)
         self.resizable.discard(key)
-
-
-def _kind_by_caller() -> str:
-    frame: Any = sys._getframe(3)
-    in_backward = torch._C._current_graph_task_id() != -1
-    in_fsdp = False
-    while frame is not None:
-        file, name = frame.f_code.co_filename, frame.f_code.co_name
-        if "/fsdp/" in file:
-            if name == "post_backward":
-                return "gradients"
-            in_fsdp = True
-        elif in_fsdp and "/torch/" not in file:
-            break
-        elif (
-            file.endswith(("ops/loss.py", "train/measure.py", "train/optimizer.py"))
-            and not in_backward
-        ):
-            return "workspace"
-        elif file.endswith(("nn/decoder.py", "parallel/apply.py")):
-            break
-        frame = frame.f_back
-    return "gathered weights" if in_fsdp else "gradients" if in_backward else "activations"
-
-
-@contextlib.contextmanager
-def fake_ranks(rank: int, ranks: int) -> Iterator[None]:
-    """A process group in which every collective returns at once."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()

@@ -15,8 +15,8 @@ class Card:
     """What one GPU can send to other nodes."""
     gpus_per_node: int = 8
     has_fp8: bool = True
-    capability: tuple[int, int] = (9, 0)
-    """It decides which kernels run."""
+    capability: tuple[int, int] | None = (9, 0)
+    """It decides which kernels run. A CPU has none."""
 
 
 # Rates are NVIDIA's, for the SXM cards with one network card each: 200 Gbit/s beside the A100 and

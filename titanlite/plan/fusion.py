@@ -2,21 +2,16 @@
 
 PyTorch's own partitioner decides what backward keeps. Fusion is then modelled: the result of an
 elementwise operator takes no memory if only other such operators and reductions read it.
-The compiler's names that are used here are private in PyTorch 2.11 to 2.14.
 """
 
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.decomposition import select_decomp_table
-from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node, map_arg
+
+from titanlite import torch_private
 
 BACKEND = "titanlite_plan"
 # Inductor computes these inside other kernels too, though PyTorch does not tag them as pointwise.
@@ -100,6 +95,7 @@ def _call(node: Node, values: dict[Node, Any]) -> Any:
     args: Any = map_arg(node.args, values.__getitem__)
     kwargs: Any = map_arg(node.kwargs, values.__getitem__)
     # Recomputed attention could have dropout, so it comes wrapped with the generator's state.
+    run_and_save_rng_state, run_with_rng_state = torch_private.rng_wrappers()
     if target is run_and_save_rng_state:
         return torch.empty(0), operator.call(*args, **kwargs)
     if target is run_with_rng_state:
@@ -107,17 +103,4 @@ def _call(node: Node, values: dict[Node, Any]) -> Any:
     return target(*args, **kwargs)
 
 
-def _compile(module: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
-    run: Any = functools.partial(_run, module)
-    run._boxed_call = True
-    return run
-
-
-@torch._dynamo.register_backend
-def titanlite_plan(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    return aot_autograd(
-        fw_compiler=_compile,
-        partition_fn=functools.partial(min_cut_rematerialization_partition, compiler="inductor"),
-        decompositions=select_decomp_table(),
-        keep_inference_input_mutations=True,
-    )(module, inputs)
+torch_private.register_partitioned_backend(BACKEND, _run)

@@ -5,29 +5,31 @@ import json
 
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
-from titanlite.models import resolve
-from titanlite.parallel.layout import plan_batching, plan_layout
-from titanlite.tools.plan.cards import Card
-from titanlite.tools.plan.estimate import (
+from titanlite.parallel.layout import Layout, plan_batching, plan_layout
+from titanlite.plan.cards import Card
+from titanlite.plan.estimate import (
     CUDA_GIB,
     FRAGMENTATION,
     NCCL_GIB,
     REPLAY_LOAD,
     Plan,
     estimate,
+    job_on,
 )
-from titanlite.tools.plan.search import MOST_GPUS, gpus_needed, search
-from titanlite.train.device import GIB
+from titanlite.plan.search import MOST_GPUS, gpus_needed, search
+from titanlite.runtime.device import GIB
+from titanlite.train.job import Job
 
 SHOWN = 8
 
 
 def plan_command(config: Config, gpus: int, card: Card, searching: bool, as_json: bool) -> None:
-    if searching:
-        _search(config, gpus, card, as_json)
+    if searching:  # The config's own layout need not suit that many GPUs.
+        _search(job_on(card, config, Layout()), gpus, card, as_json)
         return
-    plan = estimate(config, plan_layout(config, resolve(config.model)[1], gpus), card)
-    print(json.dumps(dataclasses.asdict(plan), indent=2) if as_json else describe(config, plan))
+    job = job_on(card, config, gpus)
+    plan = estimate(job, card)
+    print(json.dumps(dataclasses.asdict(plan), indent=2) if as_json else describe(job, plan))
 
 
 def _size(size: float) -> str:
@@ -54,8 +56,8 @@ def describe_memory(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def describe(config: Config, plan: Plan) -> str:
-    batching, seq_len = plan.batching, config.training.seq_len
+def describe(job: Job, plan: Plan) -> str:
+    config, batching, seq_len = job.config, plan.batching, job.config.training.seq_len
     kernels = ", ".join(f"{name} for {op}" for op, name in plan.kernels.items())
     lines = [
         f"{config.model.name} {config.model.flavor}: {plan.parameters:,} parameters, "
@@ -71,7 +73,7 @@ def describe(config: Config, plan: Plan) -> str:
         f"Each step, the busiest GPU computes {plan.flops_per_step / 1e12:,.4g} TFLOP, "
         "recomputation included.",
     ]
-    if resolve(config.model)[1].mask_documents:
+    if job.model.mask_documents:
         lines.append("That leaves out attention, whose cost depends on the documents' lengths.")
     if kinds := sorted(plan.sent_within_node | plan.sent_across_nodes):
         lines.append(f"  {'It sends, for':<17}{'within its node':>17}{'across nodes':>17}")
@@ -90,15 +92,16 @@ def describe(config: Config, plan: Plan) -> str:
     )
 
 
-def _search(config: Config, gpus: int, card: Card, as_json: bool) -> None:
+def _search(job: Job, gpus: int, card: Card, as_json: bool) -> None:
+    config = job.requested
     rows = config.training.global_batch_size
     if rows == -1:
         try:
-            rows = plan_batching(config, plan_layout(config, resolve(config.model)[1], gpus)).rows
+            rows = plan_batching(config, plan_layout(config, job.model, gpus)).rows
         except UserError:  # The config's own layout is for another number of GPUs.
             rows = config.training.local_batch_size * gpus
-    found = search(config, gpus, card, rows)
-    more = None if found else gpus_needed(config, gpus, card, rows)
+    found = search(job, gpus, card, rows)
+    more = None if found else gpus_needed(job, gpus, card, rows)
     if as_json:
         listed = [{"flags": each.flags, **dataclasses.asdict(each.plan)} for each in found]
         print(json.dumps({"results": listed, "gpus_needed": more and more.plan.gpus}, indent=2))

@@ -1,0 +1,68 @@
+"""Stands in for the other ranks and for the card, so that the trainer's own code can be traced."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from titanlite import torch_private
+from titanlite.ops import matmul
+from titanlite.ops.backends import Target
+from titanlite.ops.triton import launch
+from titanlite.parallel.layout import Layout
+from titanlite.parallel.mesh import World
+
+
+class _FakeWorld(World):
+    def new_patient_group(self) -> None:
+        return None
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] * self.layout.ranks
+
+
+@contextlib.contextmanager
+def fake_world(layout: Layout, rank: int) -> Iterator[World]:
+    """Yield one rank of a job in which every collective returns at once."""
+    store = torch_private.fake_store()
+    dist.init_process_group("fake", rank=rank, world_size=layout.ranks, store=store)
+    try:
+        yield _FakeWorld(layout, torch.device("cpu"))
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def fake_kernels(target: Target) -> Iterator[None]:
+    """Let fake CPU tensors take `target`'s path. A kernel's caller has allocated its outputs."""
+
+    def needs_upcast(a: Tensor) -> bool:
+        return a.dtype == torch.float32 or not target.is_gpu or torch.compiler.is_compiling()
+
+    with (
+        mock.patch.object(matmul, "needs_upcast", needs_upcast),
+        mock.patch.object(launch, "run", lambda *_: None),
+    ):
+        yield
+
+
+class SharedChunks(TorchFunctionMode):
+    """FSDP cuts each weight into a piece for every rank, so a plan would slow with their number.
+
+    On the meta device, pieces of one size can all be the same tensor.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.chunk or len(args) != 2 or not args[0].is_meta or not args[0].numel():
+            return func(*args, **kwargs)
+        (whole, count), dim = args, kwargs.get("dim", 0)
+        size = -(-whole.shape[dim] // count)
+        full, rest = divmod(whole.shape[dim], size)
+        pieces = [whole.narrow(dim, 0, size)] * full + [whole.narrow(dim, 0, rest)] * (rest > 0)
+        return pieces + [whole.narrow(dim, 0, 0)] * (count - len(pieces))

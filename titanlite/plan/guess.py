@@ -1,0 +1,75 @@
+"""Rough figures for a layout, from parameter counts alone. They decide only what is traced."""
+
+from titanlite import plugins
+from titanlite.parallel.layout import Layout
+from titanlite.plan.cards import Card
+from titanlite.train.job import Job
+
+
+def state_bytes_each(job: Job) -> int:
+    """Return the bytes for each parameter of its weight, its gradient and Adam's moments.
+
+    A plug-in's optimizer may have no state, so only a trace counts that.
+    """
+    if job.config.lora.rank:
+        return 2
+    copies = 2 if job.config.optimizer.name in plugins.OPTIMIZERS else 4
+    return copies * (4 if job.config.training.dtype == "float32" else 2)
+
+
+def guess_bytes(job: Job, layout: Layout) -> float:
+    """Guess a rank's peak with everything recomputed."""
+    model, cost = job.model, job.cost
+    on_host = job.config.training.enable_cpu_offload and not job.config.lora.rank
+    shards = layout.pipeline * layout.shard * layout.sequence
+    state = 0 if on_host else state_bytes_each(job) * cost.parameters / shards
+    routed = _routed_in_a_layer(job)
+    layer = routed / layout.expert + max(0, max(cost.layer_parameters) - routed) / layout.tensor
+    gathered = max(8 * cost.embedding_parameters, 14 * layer)
+    if layout.pipeline > 1:  # A pipeline keeps its stage's weights gathered.
+        gathered += 6 * _stage_parameters(job, layout)
+    return state + gathered + _row_bytes(job, layout) * (model.n_layers + 40)
+
+
+def guess_seconds(job: Job, layout: Layout, card: Card, rows: int) -> float:
+    """Guess a step's compute and traffic, one after another."""
+
+    def rate(span: int, ring: bool = False) -> float:
+        """A ring leaves a node over all of its network cards."""
+        if span <= card.gpus_per_node:
+            return 1e9 * card.node_gb_s
+        of_node = min(card.node_gb_s, card.network_gb_s * card.gpus_per_node / layout.tensor)
+        return 1e9 * (of_node if ring else card.network_gb_s)
+
+    microbatches = rows / layout.data
+    per_round = min(microbatches, 4 * layout.pipeline) if layout.pipeline > 1 else 1
+    flops = job.cost.flops_per_token * rows * job.config.training.seq_len / layout.ranks
+    compute = flops / (card.tflops * 1e12) * (1 + (layout.pipeline - 1) / per_round)
+
+    each_byte = 8 * (layout.tensor - 1) / rate(layout.tensor)
+    each_byte += 8 * (1 - 1 / layout.context) / rate(layout.sequence)
+    each_byte += 4 * min(layout.expert - 1, 1.5 * job.model.top_k) / rate(layout.expert)
+    layers = job.model.n_layers / layout.pipeline
+    activations = microbatches * layers * _row_bytes(job, layout) * each_byte
+
+    stage, sharers = _stage_parameters(job, layout), layout.shard * layout.sequence
+    weights = 8 * stage * (1 - 1 / sharers) / rate(sharers, ring=True)
+    if layout.replicate > 1:
+        weights += 8 * stage / sharers / rate(layout.ranks)
+    return compute + activations + weights * microbatches / per_round
+
+
+def _routed_in_a_layer(job: Job) -> int:
+    model = job.model
+    return 3 * model.num_experts * model.dim * model.moe_inter_dim if model.moe_layers else 0
+
+
+def _stage_parameters(job: Job, layout: Layout) -> float:
+    """Count the weights of its stage that a rank gathers."""
+    routed = _routed_in_a_layer(job) * len(job.model.moe_layers)
+    others = job.cost.parameters - routed
+    return (routed / layout.expert + others / layout.tensor) / layout.pipeline
+
+
+def _row_bytes(job: Job, layout: Layout) -> float:
+    return 2 * job.model.dim * job.config.training.seq_len / layout.sequence

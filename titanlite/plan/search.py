@@ -1,0 +1,126 @@
+"""Finds the layouts, microbatch sizes and checkpointing modes that fit, best first.
+
+There are thousands, and a trace takes seconds. So a rough guess, from the parameter counts alone,
+decides which ones get traced. Only traces say what fits, and in what order.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any, NamedTuple
+
+from titanlite.config import keys
+from titanlite.errors import UserError
+from titanlite.parallel.layout import KEYS, Layout, divisors, plan_batching, possible_layouts
+from titanlite.plan.cards import Card
+from titanlite.plan.estimate import Plan, estimate
+from titanlite.plan.guess import guess_bytes, guess_seconds
+from titanlite.runtime.device import GIB
+from titanlite.train.job import Job
+
+TRACES = 17
+"""The budget of one search, in plans. A pipeline's costs three, for its several ranks."""
+MODES = [("full", None), ("selective", "op"), ("selective", "2"), ("none", None)]
+MOST_GPUS = 2**16
+
+
+class Found(NamedTuple):
+    plan: Plan
+    changes: dict[str, Any]
+
+    @property
+    def flags(self) -> str:
+        return " ".join(f"--{key}={value}" for key, value in self.changes.items())
+
+
+def search(job: Job, gpus: int, card: Card, rows: int, budget: int = TRACES) -> list[Found]:
+    """The step keeps its `rows`, so every result trains alike."""
+    found: list[Found] = []
+
+    def attempt(layout: Layout, microbatch: int, mode: tuple[str, str | None]) -> Plan | None:
+        nonlocal budget
+        budget -= 1 if layout.pipeline == 1 else 3
+        changes = _changes(layout, rows, microbatch, mode)
+        plan = estimate(job.updated(changes, layout=layout), card)
+        if not plan.always_fits:
+            return None
+        found.append(Found(plan, changes))
+        return plan
+
+    for layout in _promising(job, gpus, card, rows):
+        if budget <= 0:
+            break
+        # From the leanest setting up: recompute less, and then take more rows at once.
+        best = None
+        for mode in MODES:
+            if budget <= 0 or (plan := attempt(layout, 1, mode)) is None:
+                break
+            best = plan, mode
+        if best and budget > 0 and (microbatch := _largest_microbatch(best[0], rows)) > 1:
+            attempt(layout, microbatch, best[1])
+    if not found:  # The guess may be too high, or the budget spent on faster layouts.
+        for layout in _promising(job, gpus, card, rows, leanest=True, slack=1.5)[:1]:
+            attempt(layout, 1, MODES[0])
+    # Of two that tie, the larger recomputes less pointwise work, or launches fewer kernels.
+    return sorted(found, key=lambda each: (each.plan.serial_seconds, -each.plan.peak_tensor_bytes))
+
+
+def gpus_needed(job: Job, gpus: int, card: Card, rows: int) -> Found | None:
+    """Double the GPUs until something fits. The step grows only if they outnumber its rows."""
+    while (gpus := gpus * 2) <= MOST_GPUS:
+        fastest, leanest = (
+            _promising(job, gpus, card, max(rows, gpus), lean)[:1] for lean in (False, True)
+        )
+        for layout in dict.fromkeys(fastest + leanest):
+            changes = _changes(layout, max(rows, gpus), 1, MODES[0])
+            if (plan := estimate(job.updated(changes, layout=layout), card)).always_fits:
+                return Found(plan, changes)
+    return None
+
+
+def _changes(
+    layout: Layout, rows: int, microbatch: int, mode: tuple[str, str | None]
+) -> dict[str, Any]:
+    changes: dict[str, Any] = {
+        f"parallelism.{key}": getattr(layout, kind) for kind, key in KEYS.items()
+    }
+    local = microbatch
+    if layout.pipeline > 1:  # Enough microbatches a round to make the bubble small.
+        each = rows // layout.data // microbatch
+        local *= max(
+            (n for n in divisors(each) if n <= 4 * layout.pipeline and n % layout.pipeline == 0),
+            default=1,
+        )
+        changes["parallelism.pipeline_parallel_microbatch_size"] = microbatch
+    changes |= {
+        "training.global_batch_size": rows,
+        "training.local_batch_size": local,
+        "activation_checkpoint.mode": mode[0],
+    }
+    return changes | ({"activation_checkpoint.selective_ac_option": mode[1]} if mode[1] else {})
+
+
+def _largest_microbatch(plan: Plan, rows: int) -> int:
+    peak = max(plan.peak_tensor_bytes, plan.replay_peak_tensor_bytes or 0)
+    room = plan.card.memory_gib * GIB - peak - plan.allowance_bytes
+    per_row = 1.1 * (plan.memory["activations"] + plan.memory["workspace"])
+    each = rows // plan.layout.data // plan.layout.pipeline
+    return max((n for n in divisors(each) if (n - 1) * per_row <= room), default=1)
+
+
+def _promising(
+    job: Job, gpus: int, card: Card, rows: int, leanest: bool = False, slack: float = 0.9
+) -> list[Layout]:
+    """List the layouts guessed to need at most `slack` times the card's memory, fastest or leanest first."""
+    config, guesses = job.requested, {}
+    for layout in possible_layouts(config, job.model, gpus):
+        memory, seconds = guess_bytes(job, layout), guess_seconds(job, layout, card, rows)
+        if memory < slack * card.memory_gib * GIB and rows % (layout.data * layout.pipeline) == 0:
+            guesses[layout] = memory if leanest else seconds
+    ordered = sorted(guesses, key=guesses.__getitem__)
+    # Layouts that differ only in replication are near twins, and would use up the budget.
+    distinct: dict[Layout, Layout] = {}
+    for layout in ordered[:200]:
+        with contextlib.suppress(UserError):
+            plan_batching(keys.updated(config, _changes(layout, rows, 1, MODES[0])), layout)
+            distinct.setdefault(dataclasses.replace(layout, replicate=1, shard=1), layout)
+    return list(distinct.values())

@@ -1,0 +1,155 @@
+"""Traces one rank's real training step. Nothing here knows what a model is made of."""
+
+import collections
+import contextlib
+import dataclasses
+import gc
+import logging
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from titanlite import torch_private
+from titanlite.checkpoint.stateful import Stateful, split
+from titanlite.data.loader import Batch, to_microbatch
+from titanlite.parallel.mesh import World
+from titanlite.parallel.shards import local
+from titanlite.plan import fusion
+from titanlite.plan.fake_job import SharedChunks, fake_kernels, fake_world
+from titanlite.plan.meter import Meter, Usage
+from titanlite.plan.repeat import Repeater
+from titanlite.runtime.device import manual_gc
+from titanlite.train import model_setup
+from titanlite.train.job import Job
+from titanlite.train.state import TrainState, state_of
+from titanlite.train.step import forward_backward
+
+
+def trace(job: Job, rank: int) -> Usage:
+    """Return the rank's peak memory, and its work in a whole step. It needs no process group."""
+    offloads, job = job.offloads, _traceable(job)
+    batching, seq_len = job.batching, job.config.training.seq_len
+    pairs = batching.microbatch * seq_len // job.layout.sequence * job.model.top_k
+    rows = np.zeros((batching.microbatch, seq_len + 1), np.int64)
+    microbatch = to_microbatch(rows, eos=1 if job.model.mask_documents else None)
+    batch = Batch([microbatch] * batching.per_round, batching.rows, batching.rows * seq_len)
+
+    with fake_world(job.layout, rank) as world, fake_kernels(job.target), manual_gc(), _quiet():
+        meter = Meter(pairs, _purposes(world))
+        with meter, _fsdp_labelled(meter):
+            state = _build(job, world, meter)
+            if offloads:
+                _leave_out_host(meter, state)
+            gc.collect(1)
+            meter.usage = Usage()
+            work = _run_rounds(meter, state, batch, batching.accumulation // batching.per_round)
+            if not offloads:
+                with meter.allocating("workspace"):
+                    state.optimizer.step(1.0, 1.0)
+            weights = sum(map(_whole_bytes, state.optimizer.parameters.values()))
+            kept = sum(map(_whole_bytes, _kept_between_steps(state)))
+    return dataclasses.replace(
+        meter.usage,
+        work=work,
+        set_apart=0 if offloads else _set_apart(meter.usage, state),
+        state_per_weight=kept / weights if weights else 0.0,
+    )
+
+
+def _traceable(job: Job) -> Job:
+    changes = {
+        "compile.backend": fusion.BACKEND,
+        "parallelism.expert_dispatch": "static",  # Exact dispatch has no sizes to trace.
+        "debug.deterministic": False,
+        "training.enable_cpu_offload": False,  # `_leave_out_host` stands for it.
+    }
+    kernels = job.kernels
+    for op in ("experts", "loss"):
+        if getattr(kernels, f"{op}_compiler"):
+            kernels = kernels.compiling(op, fusion.BACKEND)
+    return job.updated(changes).with_kernels(kernels)
+
+
+def _purposes(world: World) -> dict[str, str]:
+    tensor = world.tensor_mesh and world.tensor_mesh.get_group()
+    groups: dict[str, Any] = {"tensor": tensor, "pipeline": world.pipeline_ends}
+    return {g.group_name: purpose for purpose, g in groups.items() if hasattr(g, "group_name")}
+
+
+@contextlib.contextmanager
+def _fsdp_labelled(meter: Meter) -> Iterator[None]:
+    group, phases = torch_private.fsdp_phases()
+    labelled: dict[str, Any] = {
+        name: meter.labelled("gathered weights" if gathers else "gradients", getattr(group, name))
+        for name, gathers in phases.items()
+    }
+    with mock.patch.multiple(group, **labelled):
+        yield
+
+
+def _build(job: Job, world: World, meter: Meter) -> TrainState:
+    transforms = list(model_setup.TRANSFORMS)
+    transforms.insert(transforms.index(model_setup.time_blocks), Repeater(meter).apply)
+    with meter.allocating("weights"), SharedChunks():
+        state = state_of(model_setup.set_up_model(job, world, transforms))
+    state.optimizer.create_state()
+    state.callbacks.create()
+    for tensor in _kept_between_steps(state):
+        meter.relabel(local(tensor), "optimizer")
+    for owner, method in ((state.model.output, "forward"), (state.collector, "collect")):
+        if owner is not None:
+            setattr(owner, method, meter.labelled("workspace", getattr(owner, method)))
+    return state
+
+
+def _kept_between_steps(state: TrainState) -> list[Tensor]:
+    parts: list[Stateful] = [state.optimizer, *state.callbacks.states().values()]
+    return [tensor for part in parts for tensor in split(part.state_dict())[0].values()]
+
+
+def _whole_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
+
+
+def _run_rounds(
+    meter: Meter, state: TrainState, batch: Batch, rounds: int
+) -> collections.Counter[Any]:
+    """Return the work of a step that runs `batch` that many times."""
+    # From the second round on, the earlier ones' gradients are there from the start.
+    for _ in range(min(rounds, 2)):
+        meter.usage.work.clear()
+        forward_backward(state, batch, {})
+    each_round = meter.usage.work.copy()
+    # What a step does once, such as its statistics' all-reduce, is what it does with no microbatch.
+    meter.usage.work.clear()
+    forward_backward(state, batch._replace(microbatches=[]), {})
+    once = meter.usage.work
+    return collections.Counter({k: (n - once[k]) * rounds + once[k] for k, n in each_round.items()})
+
+
+def _set_apart(usage: Usage, state: TrainState) -> int:
+    """The allocator has a cache for each stream, so activations never reuse gradients' memory."""
+    weights = state.optimizer.parameters.values()
+    reduced = sum(local(weight).nbytes for weight in weights if isinstance(weight, DTensor))
+    return max(0, usage.peak_without_gradients + reduced - usage.peak)
+
+
+def _leave_out_host(meter: Meter, state: TrainState) -> None:
+    """Shards live on the host. Gathered weights, and gradients until they are reduced, do not."""
+    for tensor in (*state.model.parameters(), *_kept_between_steps(state)):
+        meter.release(local(tensor))
+    for weight in state.optimizer.parameters.values():
+        weight.register_post_accumulate_grad_hook(lambda weight: meter.release(local(weight.grad)))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,133 @@
+"""One rank's whole job: check that it can work, join the other ranks, and train."""
+
+import logging
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from titanlite import plugins
+from titanlite.config import keys
+from titanlite.config.schema import Config
+from titanlite.errors import RunFailure
+from titanlite.metrics.records import run_folder, versions
+from titanlite.ops.compiler import check_compiler
+from titanlite.ops.devices import capability_of
+from titanlite.parallel.mesh import World
+from titanlite.plan.cards import CARDS
+from titanlite.plan.startup import REMEDY, check_state_fits, check_step_fits
+from titanlite.runtime import allocator
+from titanlite.runtime.agreement import check_agreement
+from titanlite.runtime.device import determinism
+from titanlite.runtime.process_group import RankInfo, process_group
+from titanlite.runtime.signals import die_with_launcher
+from titanlite.tools.generate import Sampling, generate
+from titanlite.tools.torchrun import number
+from titanlite.train.checkpointer import saves_checkpoints
+from titanlite.train.job import Job, resolve_job
+from titanlite.train.loop import train
+
+log = logging.getLogger(__name__)
+
+SAMPLE_TOKENS = 200
+
+
+def launch(config: Config) -> Path:
+    rank_info = RankInfo.from_environment()
+    if config.comm.mode == "fake_backend":
+        if rank_info.rank == 0:
+            _dry_run(config, rank_info)
+        return run_folder(config)
+    die_with_launcher()
+    with determinism(config.debug):
+        job = check(config, rank_info)
+        with process_group(rank_info, config.comm):
+            if rank_info.device.type == "cuda":
+                allocator.prefer_expandable_segments()
+            check_agreement(_facts(config))
+            complete = _train_within_memory(job, World(job.layout, rank_info.device), rank_info)
+    if complete and saves_checkpoints(job) and config.job.sample_prompt and rank_info.rank == 0:
+        _show_sample(config, config.job.sample_prompt)
+    return run_folder(config)
+
+
+def _facts(config: Config) -> dict[str, Any]:
+    """Return what must be the same on every rank."""
+    checksums = [plugin["sha256"] for plugin in plugins.records(config.job.plugins)]
+    return keys.flatten(
+        {"version": versions(), "plug-in checksums": checksums, **config.model_dump()}
+    )
+
+
+def _dry_run(config: Config, rank_info: RankInfo) -> None:
+    """Plan for the GPUs that NGPU and NNODES ask for, of the kind that is here if it is known."""
+    from titanlite.plan.command import plan_command
+
+    asked = number("NGPU", torch.cuda.device_count() or 1, least=1) * number("NNODES", 1, least=1)
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    here = name.lower().replace(" ", "")
+    card = next((card for name, card in CARDS.items() if name in here), CARDS["h100"])
+    plan_command(
+        config,
+        rank_info.ranks if rank_info.ranks > 1 else asked,
+        card,
+        searching=False,
+        as_json=False,
+    )
+
+
+def _show_sample(config: Config, prompt: str) -> None:
+    folder, seed = run_folder(config), config.debug.seed
+    print(f"\nA sample:\n\n{prompt}", end="")
+    generate(str(folder), prompt, SAMPLE_TOKENS, Sampling(temperature=0.6, seed=seed))
+    script = Path(sys.executable).with_name("titanlite")
+    program = f"{shlex.quote(sys.executable)} -m titanlite"
+    if script.exists():
+        program = (
+            "titanlite" if shutil.which("titanlite") == str(script) else shlex.quote(str(script))
+        )
+    run = shlex.join([str(folder), *(f"--plugin={name}" for name in config.job.plugins)])
+    print(
+        f"\nTry next:\n  {program} generate {run} --prompt {shlex.quote(prompt)}\n"
+        f"  {program} eval {run} YOUR_TEXT.txt\n  {program} export {run} "
+        f"{shlex.quote(str(folder / 'hf'))}"
+    )
+
+
+def _train_within_memory(job: Job, world: World, rank_info: RankInfo) -> bool:
+    """Refuse a job that is planned not to fit, and say what to change if memory runs out."""
+    planned = None
+
+    def check_fit(settled: Job) -> Job:
+        nonlocal planned
+        planned = world.on_first(lambda: check_step_fits(settled, rank_info))
+        if planned and settled.config.compile.enable and not planned.compiled:
+            log.warning(
+                "This job runs eagerly, which is slower. Compiled, it is planned to fail or not "
+                "to fit. `titanlite plan` with --compile.enable shows which."
+            )
+            return settled.updated(compiled=False)
+        return settled
+
+    try:
+        return train(job, world, check_fit)
+    except (RuntimeError, MemoryError) as error:
+        out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not out_of_memory and "allocate memory" not in str(error):
+            raise
+        lines = [allocator.ways_to_use_less(job.requested, world.device)]
+        lines += [f"The plan was as follows. {planned.account}", REMEDY] if planned else []
+        first = ". ".join(str(error).split(". ")[:2])[:200]
+        raise RunFailure("\n".join([f"out of memory ({first}). To use less:", *lines])) from None
+
+
+def check(config: Config, rank_info: RankInfo) -> Job:
+    """Refuse a job that cannot run, before it allocates anything or waits for another rank."""
+    job = resolve_job(config, rank_info.ranks, capability_of(rank_info.device))
+    if config.compile.enable:
+        check_compiler(config.compile.backend, rank_info.device, "compile.enable")
+    check_state_fits(job, rank_info)
+    return job

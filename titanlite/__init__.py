@@ -1,4 +1,4 @@
-"""titanlite's public API. Everything in the submodules is internal.
+"""titanlite's public API. `titanlite.extend` is public too, and every other submodule is internal.
 
 Importing it does not load PyTorch.
 """
@@ -25,7 +25,7 @@ __all__ = ["load_config", "load_model", "register_family", "run"]
 def run(config: Config) -> Path:
     """Train as `titanlite train` does, and return the run folder."""
     from titanlite.output import configure_logging
-    from titanlite.tools.launch import launch
+    from titanlite.tools.train import launch
 
     configure_logging()
     return launch(config)
@@ -40,6 +40,6 @@ def load_model(
     """
     import torch
 
-    from titanlite.tools.model import load, open_stored
+    from titanlite.tools.model import load, open_source
 
-    return load(open_stored(model), dtype or torch.float32, device)
+    return load(open_source(model), dtype or torch.float32, device)

@@ -5,6 +5,7 @@ Imports are inside the commands, so that `--help` and a typo answer without load
 
 import argparse
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
 from titanlite.errors import UserError
 from titanlite.output import configure_logging, report_error, say_once
-from titanlite.tools.plan.cards import CARDS
+from titanlite.plan.cards import CARDS
+from titanlite.plugins import import_plugins
 
 CARD_FIGURES = {
     "memory_gib": "memory",
@@ -27,7 +29,7 @@ Command = Callable[[argparse.Namespace], int | None]
 
 def _train(args: argparse.Namespace) -> None:
     config = load_config(None, args.overrides)
-    from titanlite.tools.launch import launch
+    from titanlite.tools.train import launch
 
     launch(config)
 
@@ -36,7 +38,7 @@ def _config(args: argparse.Namespace) -> None:
     from titanlite.models import resolve
 
     config = load_config(None, args.overrides)
-    resolve(config.model)
+    resolve(config)
     print(to_toml(config), end="")
 
 
@@ -90,12 +92,12 @@ def _generate(args: argparse.Namespace) -> None:
 def _plan(args: argparse.Namespace) -> None:
     config = load_config(None, args.overrides)
     figures = {
-        field: getattr(args, field) for field in CARD_FIGURES if getattr(args, field) is not None
+        field: value for field in CARD_FIGURES if (value := getattr(args, field)) is not None
     }
     if not all(0 < figure < float("inf") for figure in figures.values()):
         raise UserError("the card's figures should be positive.")
     card = dataclasses.replace(CARDS[args.gpu], **figures)
-    from titanlite.tools.plan.command import plan_command
+    from titanlite.plan.command import plan_command
 
     plan_command(config, args.gpus, card, args.search, args.json)
 
@@ -130,6 +132,13 @@ def _parser() -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run, takes_config=takes_config)
+        command.add_argument(
+            "--plugin",
+            action="append",
+            default=[],
+            metavar="NAME",
+            help="a module or .py file to import first; may be repeated",
+        )
         if takes_config:
             command.usage = "%(prog)s [CONFIG] [options] [--section.key=value ...]"
             command.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -138,8 +147,13 @@ def _parser() -> argparse.ArgumentParser:
             )
         return command
 
-    add("train", _train, "Train as one process: alone, or under torchrun or srun.", True)
-    add("config", _config, "Print the resolved config as TOML.", True)
+    add(
+        "train",
+        _train,
+        "Train as one process: alone, or under torchrun or srun.",
+        takes_config=True,
+    )
+    add("config", _config, "Print the resolved config as TOML.", takes_config=True)
 
     compare = add(
         "compare",
@@ -217,7 +231,9 @@ def _parser() -> argparse.ArgumentParser:
         "--cuda-graphs", action="store_true", help="and record it as a CUDA graph"
     )
 
-    plan = add("plan", _plan, "Say whether a job fits and what it costs, without a GPU.", True)
+    plan = add(
+        "plan", _plan, "Say whether a job fits and what it costs, without a GPU.", takes_config=True
+    )
     plan.add_argument("--gpus", type=_positive, required=True, metavar="N", help="in the whole job")
     plan.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100", help="default: h100")
     plan.add_argument("--search", action="store_true", help="rank the settings that fit")
@@ -235,14 +251,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _plugin_flags(words: Sequence[str]) -> list[str]:
+    parser = argparse.ArgumentParser("titanlite", add_help=False, allow_abbrev=False)
+    parser.add_argument("--plugin", action="append", default=[], metavar="NAME")
+    return parser.parse_known_args(words)[0].plugin
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    args, rest = parser.parse_known_args(argv)
-    if rest and not args.takes_config:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    args.overrides = rest
+    words = sys.argv[1:] if argv is None else list(argv)
     try:
-        configure_logging(info_to_stdout=args.run is _train)
+        configure_logging(info_to_stdout=words[:1] == ["train"])
+        import_plugins(_plugin_flags(words))  # Their keys belong in the help.
+        parser = _parser()
+        args, rest = parser.parse_known_args(words)
+        if rest and not args.takes_config:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        args.overrides = [*rest, *(f"--plugin={name}" for name in args.plugin)]
         return args.run(args) or 0
     except UserError as error:
         return report_error(error)

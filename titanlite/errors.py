@@ -17,14 +17,14 @@ class RunFailure(UserError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Return " Did you mean X?" for the known words nearest to `word`, or nothing."""
+    """Return " Did you mean X?" for the known word nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def gist(error: BaseException) -> str:
-    """An exception in one line. A compiler's message starts with source code and ends with why."""
-    while inner := getattr(error, "inner_exception", None):  # As torch.compile wraps them.
+    """Sum up an exception in one line. A compiler's message starts with code and ends with why."""
+    while inner := getattr(error, "inner_exception", None):  # Unwrap torch.compile's error.
         error = inner
     lines = str(error).strip().splitlines() or [""]
     line = lines[-1] if lines[0].startswith("at ") else lines[0]

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, and checking them later."""
+"""Writes files so that a crash leaves the old content or the new, and checksums them."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub, with its failures put in words."""
+"""Fetches from the Hugging Face Hub, and turns its failures into messages for the user."""
 
 import contextlib
 import functools
@@ -10,10 +10,10 @@ from titanlite.errors import UserError
 
 
 def is_hub_name(name: str) -> bool:
-    """True for owner/name, unless it looks more like a mistyped path."""
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not (
-        Path(name).parent.exists() or name.lower().endswith((".json", ".model"))
-    )
+    """Return whether `name` has the form owner/name, and does not look like a mistyped path."""
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        return False
+    return not Path(name).parent.exists() and not name.lower().endswith((".json", ".model"))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Where messages go when many ranks run the same code: each is shown once."""
+"""Logging and error messages, each shown once although many ranks run the same code."""
 
 import hashlib
 import io
@@ -20,12 +20,14 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         notice = record.levelno > logging.INFO
-        # Looked up each time: the progress bar swaps the streams to print above itself.
+        # Look the stream up each time, since the progress bar swaps it to print above itself.
         stream = sys.stdout if self.info_to_stdout and not notice else sys.stderr
         if self.info_to_stdout and not os.isatty(1):
             text = self.stamped.format(record)
+        elif notice:
+            text = f"note: {record.getMessage()}"
         else:
-            text = "note: " * notice + record.getMessage()
+            text = record.getMessage()
         stream.write(f"{self.prefix}{text}\n")
         stream.flush()
 
@@ -50,12 +52,13 @@ def configure_logging(info_to_stdout: bool = True) -> None:
 
 def report_error(error: UserError) -> int:
     """Print the error once, and return the exit status."""
-    say_once("error: " + textwrap.indent(str(error), " " * 7).lstrip())
+    indented = textwrap.indent(str(error), " " * len("error: ")).lstrip()
+    say_once(f"error: {indented}")
     return error.status
 
 
 def say_once(message: str, topic: str | None = None) -> None:
-    """Print to standard error, unless another rank on this node has spoken on it or its topic."""
+    """Print to standard error, unless a rank on this node has printed this message or `topic`."""
     if _first_to_say(topic or message):
         print(message, file=sys.stderr, flush=True)
 
@@ -63,11 +66,10 @@ def say_once(message: str, topic: str | None = None) -> None:
 def _first_to_say(message: str) -> bool:
     env = os.environ
     if "TORCHELASTIC_ERROR_FILE" in env:
-        job = Path(env["TORCHELASTIC_ERROR_FILE"]).parent.parent  # The folder of this attempt.
+        job = Path(env["TORCHELASTIC_ERROR_FILE"]).parent.parent  # Each attempt has its own folder.
     elif "SLURM_STEP_NUM_TASKS" in env:
-        step = ".".join(
-            env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
-        )
+        names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+        step = ".".join(env.get(name, "0") for name in names)
         job = Path(tempfile.gettempdir(), f"titanlite-{step}")
     else:
         return True

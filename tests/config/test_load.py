@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.runs import command
-from titanlite import load_config
+from titanlite import load_config, plugins
 from titanlite.cli import main
 from titanlite.config import keys, load
 from titanlite.config.render import reference
@@ -155,7 +155,7 @@ def test_hints_that_are_switched_on_share_one_notice(toml):
         ("--training.steps=true", "training.steps = true: it should be a whole number"),
         ("--training.batch_size=0", "training.batch_size = 0: it should be greater than 0"),
         ("--optimizer.lr=nan", "optimizer.lr = NaN: it should be a finite number"),
-        ("--optimizer.name=SGD", "'AdamW' or 'Adam'"),
+        ("--optimizer.name=SGD", "The choices are AdamW, Adam"),
         ("--optimizer.fused=1", "optimizer.fused = 1: it should be true or false"),
         ("--training.steps", "--training.steps needs a value"),
         ("--job.dump_folder=", "job.dump_folder is empty"),
@@ -183,7 +183,7 @@ def test_every_mistake_is_in_one_error_with_the_nearest_names(toml):
     assert outcome(file, ["--optimiser.beta1=0.5"]).splitlines() == [
         f"{file}: unknown key training.seq_length. Did you mean training.seq_len?",
         f"{file}: unknown key training.lr. Did you mean optimizer.lr?",
-        f"{file}: unknown key fork.zzz. docs/config.md lists the keys.",
+        f"{file}: unknown key fork.zzz. docs/config.md lists the keys. {plugins.HINT}",
         "command line: unknown key optimiser.beta1. Did you mean optimizer.beta1?",
         f'{file}: training.steps = "5": it should be a whole number. Remove the quotes.',
     ]

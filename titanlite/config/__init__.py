@@ -1,1 +1,1 @@
-"""What a job is told: the schema, and the files and flags that fill it."""
+"""A job's config: the schema, and the files and flags that fill it."""

@@ -15,7 +15,7 @@ def parse_flags(
 ) -> tuple[list[str], list[tuple[str, str | None]]]:
     """Split `words` into bare arguments and (key, text) pairs. `None` resets a key.
 
-    `kind_of` gives `bool` or `list` for such keys, and nothing for an unknown one.
+    `kind_of` returns a key's type, such as `bool` or `list`, or None if the key is unknown.
     """
     bare, pairs = [], []
     rest = list(words)
@@ -24,18 +24,18 @@ def parse_flags(
         if not word.startswith("--"):
             bare.append(word)
             continue
-        flag, equals, text = word[2:].partition("=")
+        flag, equals, text = word.removeprefix("--").partition("=")
         key = normalise(flag)
         section, _, name = key.rpartition(".")
         positive = f"{section}.{name.removeprefix('no_')}"
-        following = bool(rest) and not rest[0].startswith("--")
+        value_follows = bool(rest) and not rest[0].startswith("--")
         if equals:
             pass
         elif positive != key and kind_of(positive) is bool:
             key, text = positive, "false"
         elif kind_of(key) is bool:
-            text = rest.pop(0) if following and rest[0].lower() in BOOLEANS else "true"
-        elif following:
+            text = rest.pop(0) if value_follows and rest[0].lower() in BOOLEANS else "true"
+        elif value_follows:
             text = rest.pop(0)
             while kind_of(key) is list and rest and not rest[0].startswith("--"):
                 if rest[0].lower().endswith(".toml"):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from titanlite.config.schema import Config
+from titanlite.config.schema import Config, config_class
 
 BOOLEANS = {"true": True, "false": False}
 
@@ -24,9 +24,18 @@ def _walk(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInf
             yield prefix + name, field
 
 
-@functools.cache
 def fields() -> Mapping[str, FieldInfo]:
-    return dict(_walk(Config, ""))
+    """Return every dotted key, those of plug-ins' sections included."""
+    return _fields_of(config_class())
+
+
+@functools.cache
+def _fields_of(config: type[Config]) -> Mapping[str, FieldInfo]:
+    return dict(_walk(config, ""))
+
+
+def defaults() -> dict[str, Any]:
+    return flatten(config_class()().model_dump())
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -43,13 +52,16 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     root: dict[str, Any] = {}
     for key, value in flat.items():
         *path, name = key.split(".")
-        functools.reduce(lambda table, part: table.setdefault(part, {}), path, root)[name] = value
+        table = root
+        for part in path:
+            table = table.setdefault(part, {})
+        table[name] = value
     return root
 
 
 def updated(config: Config, changes: Mapping[str, Any]) -> Config:
     """Return a copy of `config` with some dotted keys changed."""
-    return Config.model_validate(nest(flatten(config.model_dump()) | dict(changes)))
+    return type(config).model_validate(nest(flatten(config.model_dump()) | dict(changes)))
 
 
 def base_type(annotation: Any) -> Any:
@@ -75,10 +87,15 @@ def coerce(value: Any, annotation: Any, from_flag: bool) -> Any:
     origin = typing.get_origin(kind)
     if origin is Literal and isinstance(value, str):
         return {c.lower(): c for c in typing.get_args(kind)}.get(value.lower(), value)
-    if origin is list and isinstance(value, str):
-        if value.startswith("["):
-            return parse_literal(value)
-        return [item.strip() for item in value.split(",") if item.strip()]
+    if origin in (list, tuple):
+        items, is_text = value, False
+        if isinstance(value, str) and value.startswith("["):
+            items = parse_literal(value)
+        elif isinstance(value, str):
+            items, is_text = [item.strip() for item in value.split(",") if item.strip()], True
+        if not isinstance(items, list):
+            return items
+        return origin(coerce(item, typing.get_args(kind)[0], is_text) for item in items)
     if from_flag and isinstance(value, str) and kind is not str:
         value = parse_literal(value)
     if kind is int and isinstance(value, float) and value.is_integer():

@@ -1,4 +1,4 @@
-"""From a TOML file and flags to a checked `Config`, reporting every mistake in one message."""
+"""Loads a TOML file and flags as a checked `Config`, and reports every mistake in one message."""
 
 import codecs
 import json
@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import pydantic
 
+from titanlite import plugins
 from titanlite.config import keys, rules
 from titanlite.config.flags import normalise, parse_flags
-from titanlite.config.schema import Config
+from titanlite.config.schema import Config, JobConfig, config_class
 from titanlite.config.torchtitan import HINTS, LACKING, RENAMED, SWITCHES
 from titanlite.errors import UserError, did_you_mean
 
@@ -24,7 +25,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_JOB = Path(__file__).with_name("default.toml")
 FLAGS = "command line"
-SHAPE = "model.args."
+MODEL_ARGS = "model.args."
+PLUGIN_FLAG = "plugin"
 SCALAR_TYPES = ("int_type", "float_type", "bool_type")
 
 
@@ -39,38 +41,68 @@ def load_config(
 ) -> Config:
     """Read a TOML file and apply flags such as `--training.steps=10` to it.
 
-    With no file, the flags apply to the default job.
+    With no file, the flags apply to the default job. The job's plug-ins are imported first.
     """
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list of flags, as in [{overrides!r}].")
-    bare, pairs = parse_flags(overrides, _kind_of)
-    file = _config_file(([os.fspath(path)] if path else []) + bare, pairs)
-
-    written = [(normalise(key), value) for key, value in keys.flatten(_read_toml(file)).items()]
+    # A plug-in's keys are known only once it is imported, so everything is read twice.
+    plugins.import_plugins(_plugin_names(_read_settings(path, overrides, [], strict=False)))
     problems: list[str] = []
-    settings = _settings(written, str(file), problems) | _settings(pairs, FLAGS, problems)
+    settings = _read_settings(path, overrides, problems, strict=True)
     _add_switched_converters(settings)
     problems += _foreign_problems(settings)
     ours = {key: s for key, s in settings.items() if _is_ours(key) and s.value is not None}
     try:
-        config = Config.model_validate(keys.nest({key: s.value for key, s in ours.items()}))
+        config = config_class().model_validate(keys.nest({key: s.value for key, s in ours.items()}))
     except pydantic.ValidationError as error:
         for mistake in error.errors():
-            setting = ours[".".join(map(str, mistake["loc"][: _key_length(mistake["loc"], ours)]))]
+            setting = ours[_key_of(mistake["loc"], ours)]
             problems.append(f"{_quote(setting)}: {explain(mistake)}")
             if mistake["type"] in SCALAR_TYPES and _is_quoted_scalar(setting):
                 problems[-1] += " Remove the quotes."
     else:
         problems += rules.conflicts(config)
     if problems:
-        raise UserError("\n".join(dict.fromkeys(problems)))
+        folder = settings.get("job.dump_folder", Setting(JobConfig().dump_folder, "", "")).value
+        advice = plugins.advice(Path(str(folder)).expanduser() / "run.json")
+        raise UserError("\n".join(dict.fromkeys(problems)) + advice)
 
     unused = [
-        s.spelling for k, s in settings.items() if s.value not in (None, HINTS.get(k, s.value))
+        setting.spelling
+        for key, setting in settings.items()
+        if key in HINTS and setting.value not in (None, HINTS[key])
     ]
     if unused:
         log.warning("These torchtitan keys have no effect here: %s.", ", ".join(unused))
     return config
+
+
+def _read_settings(
+    path: str | os.PathLike[str] | None, overrides: Sequence[str], problems: list[str], strict: bool
+) -> dict[str, Setting]:
+    """Merge the file and the flags. Unless `strict`, stray words may be an unknown key's values."""
+    bare, pairs = parse_flags(overrides, _kind_of)
+    bare = ([os.fspath(path)] if path else []) + bare
+    if not strict:
+        tomls = [word for word in bare if word.lower().endswith(".toml")]
+        bare = tomls or [word for word in bare if os.path.isfile(word)][:1]
+    file = _config_file(bare, pairs)
+    written = [(normalise(key), value) for key, value in keys.flatten(_read_toml(file)).items()]
+    flagged = [(key, text) for key, text in pairs if key != PLUGIN_FLAG]
+    settings = _settings(written, str(file), problems) | _settings(flagged, FLAGS, problems)
+    if added := [text for key, text in pairs if key == PLUGIN_FLAG and text]:
+        listed = settings.get("job.plugins", Setting(None, FLAGS, "job.plugins"))
+        if listed.value is None or isinstance(listed.value, list):
+            known = listed.value or []
+            added = [name for name in dict.fromkeys(added) if name not in known]
+            settings["job.plugins"] = listed._replace(value=known + added)
+    return settings
+
+
+def _plugin_names(settings: dict[str, Setting]) -> list[str]:
+    """Return the names in job.plugins. The schema refuses a value of the wrong type later."""
+    names = settings["job.plugins"].value if "job.plugins" in settings else []
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def explain(mistake: Any) -> str:
@@ -125,14 +157,15 @@ def _read_toml(file: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         remedy = "Text needs quotes, and true and false are lower case."
         if place := re.search(r"line (\d+), column (\d+)", str(error)):
-            found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-            if not found.isascii():  # Pasted from a web page, it looks like the plain one.
+            line, column = int(place[1]) - 1, int(place[2]) - 1
+            found = text.split("\n")[line][column : column + 1]
+            if not found.isascii():  # A quote or dash from a web page looks like the plain one.
                 remedy = f"Retype the {unicodedata.name(found, 'character').lower()} there."
         raise UserError(f"{file}: not valid TOML: {error}. {remedy}") from None
 
 
 def _is_ours(key: str) -> bool:
-    return key in keys.fields() or (key.startswith(SHAPE) and key.count(".") == 2)
+    return key in keys.fields() or (key.startswith(MODEL_ARGS) and key.count(".") == 2)
 
 
 def _annotation(key: str) -> Any:
@@ -144,7 +177,7 @@ def _annotation(key: str) -> Any:
     if key in HINTS or key in LACKING:
         default = (HINTS | LACKING)[key]
         return list[str] if isinstance(default, list) else type(default)
-    return str if key == "job.config_file" else None
+    return str if key in ("job.config_file", PLUGIN_FLAG) else None
 
 
 def _kind_of(key: str) -> type | None:
@@ -170,9 +203,8 @@ def _settings(
             continue
         if key in SWITCHES:
             if not isinstance(value, bool | None):
-                problems.append(
-                    f"{_quote(Setting(value, origin, key))}: it should be true or false."
-                )
+                quoted = _quote(Setting(value, origin, key))
+                problems.append(f"{quoted}: it should be true or false.")
                 continue
             key, on, off = SWITCHES[key]
             if value is not None:
@@ -208,13 +240,18 @@ def _foreign_problems(settings: dict[str, Setting]) -> Iterator[str]:
             known = [*keys.fields(), *HINTS, *LACKING]
             moved = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
             hint = f" Did you mean {moved[0]}?" if len(moved) == 1 else did_you_mean(key, known)
-            yield f"{setting.origin}: unknown key {key}.{hint or ' docs/config.md lists the keys.'}"
+            hint = hint or " docs/config.md lists the keys."
+            sections = {k.partition(".")[0] for k in known}
+            section = key.partition(".")[0]
+            if "." in key and section not in sections and not did_you_mean(section, sections):
+                hint += f" {plugins.HINT}"
+            yield f"{setting.origin}: unknown key {key}.{hint}"
 
 
-def _key_length(location: Sequence[Any], settings: dict[str, Setting]) -> int:
-    """How much of an error's location is the key. The rest points inside its value."""
-    prefixes = range(len(location), 0, -1)
-    return next(n for n in prefixes if ".".join(map(str, location[:n])) in settings)
+def _key_of(location: Sequence[Any], settings: dict[str, Setting]) -> str:
+    """Return the key that an error's location starts with. The rest points inside its value."""
+    prefixes = (".".join(map(str, location[:n])) for n in range(len(location), 0, -1))
+    return next(prefix for prefix in prefixes if prefix in settings)
 
 
 def _is_quoted_scalar(setting: Setting) -> bool:

@@ -1,4 +1,4 @@
-"""The schema and its values as text: a TOML file, `--help`, and docs/config.md."""
+"""Renders the schema and its values as text: a TOML file, `--help`, and docs/config.md."""
 
 import json
 import typing
@@ -14,7 +14,7 @@ from titanlite.config.torchtitan import HINTS, LACKING, RENAMED, SWITCHES
 
 def to_toml(config: Config) -> str:
     """Return a file that loads back to `config`."""
-    return tomli_w.dumps(config.model_dump(exclude_none=True))
+    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
 
 
 def _describe(field: FieldInfo) -> tuple[str, str]:
@@ -22,7 +22,8 @@ def _describe(field: FieldInfo) -> tuple[str, str]:
     text = " ".join((field.description or "").split())
     if typing.get_origin(kind) is typing.Literal:
         text += f" One of {', '.join(typing.get_args(kind))}."
-    return "unset" if field.default is None else json.dumps(field.default), text
+    default = "unset" if field.default is None else json.dumps(field.default, default=str)
+    return default, text
 
 
 def help_text() -> str:

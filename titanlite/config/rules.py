@@ -1,13 +1,18 @@
-"""What the schema cannot see key by key: combinations that conflict, and keys that do nothing."""
+"""Checks that span several keys: combinations that conflict, and keys that do nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from titanlite import plugins
 from titanlite.config import keys
 from titanlite.config.schema import Config
 
 CONVERTERS = [
     f"quantize.{part}.{kind}" for part in ("linear", "grouped_mm") for kind in ("float8", "mx")
 ]
+EXPERT_ARGS = [
+    f"model.args.{prefix}"
+    for prefix in ("top_k", "moe_", "score_func", "route_", "swiglu_limit", "scale_expert_")
+] + [f"model.args.num_{name}" for name in ("shared_experts", "expert_groups", "limited_groups")]
 
 
 def conflicts(config: Config) -> Iterator[str]:
@@ -20,8 +25,12 @@ def conflicts(config: Config) -> Iterator[str]:
         if flat[key] == 0:
             yield f"{key} = 0: it should be positive, or -1 to have it worked out."
     for key, value in flat.items():
-        if value == "" and key != "job.description":
+        is_ours = key.partition(".")[0] in Config.model_fields
+        if value == "" and is_ours and key != "job.description":
             yield f"{key} is empty. Give it a value, or remove it."
+    for key in ("training.extra_losses", "training.callbacks"):
+        if len(set(flat[key])) < len(flat[key]):
+            yield f"{key} has a name twice. Remove one."
     training, validation = config.training, config.validation
     if training.sources and training.dataset_path:
         yield "training.sources and training.dataset_path both name the data. Remove one."
@@ -67,17 +76,25 @@ def compile_conflict(config: Config) -> str | None:
     return None
 
 
-def idle_keys(
-    config: Config, layers: int, has_experts: bool, on_gpu: bool, ranks: int
-) -> list[str]:
+def idle_keys(config: Config, layers: int, moe_layers: int, on_gpu: bool, ranks: int) -> list[str]:
     """Name the keys that were changed from their defaults and do nothing in this job, and why."""
-    profiling, checkpoint = config.profiling, config.checkpoint
+    profiling, checkpoint, has_experts = config.profiling, config.checkpoint, moe_layers > 0
     option = config.activation_checkpoint.selective_ac_option
+    save_keys = ["job.sample_prompt"]
+    for name in ("interval", "keep_", "async_", "enable_first", "last_", "export_"):
+        save_keys.append(f"checkpoint.{name}")
+    if not checkpoint.enable:
+        save_keys += ["checkpoint.folder", "checkpoint.load_only"]
+    profiler_keys = ["profiling.save_traces_folder", "profiling.profiler_"]
+    if not profiling.enable_memory_snapshot:
+        profiler_keys.append("profiling.profile_freq")
+    # Each reason has whether it applies, and the prefixes of the keys that then do nothing.
     reasons = {
         "the model has no experts": (
             not has_experts,
-            ["moe.", "kernels.experts", "parallelism.expert_", "debug.moe_force_load_balance"],
+            ["moe.", "kernels.experts", "parallelism.expert_", "debug.moe_", *EXPERT_ARGS],
         ),
+        "the model has no dense layer": (moe_layers == layers, ["model.args.hidden_dim"]),
         "there is no GPU": (
             not on_gpu,
             [
@@ -102,15 +119,7 @@ def idle_keys(
             not config.debug.deterministic,
             ["debug.deterministic_warn_only"],
         ),
-        "checkpoints are not saved": (
-            not checkpoint.enable or checkpoint.load_only,
-            [
-                f"checkpoint.{k}"
-                for k in ("interval", "keep_", "async_", "enable_first", "last_", "export_")
-            ]
-            + ["job.sample_prompt"]
-            + ["checkpoint.folder", "checkpoint.load_only"] * (not checkpoint.enable),
-        ),
+        "checkpoints are not saved": (not checkpoint.enable or checkpoint.load_only, save_keys),
         "the last save is a full one": (
             checkpoint.enable
             and not checkpoint.last_save_model_only
@@ -146,22 +155,10 @@ def idle_keys(
             ["parallelism.pipeline_parallel_layers_per_stage"],
         ),
         "lora.rank is 0": (not config.lora.rank, ["lora."]),
-        "model.converters does not name it": (
-            True,
-            [
-                f"{kind}."
-                for kind in CONVERTERS
-                if not {kind, kind.split(".")[2]} & set(config.model.converters)
-            ]
-            + ["quantize.emulate"] * (not config.model.converters),
-        ),
+        "model.converters does not name it": (True, _idle_quantize_keys(config.model.converters)),
         "validation is off": (not config.validation.enable, ["validation."]),
         "TensorBoard is off": (not config.metrics.enable_tensorboard, ["metrics.save_"]),
-        "the profiler is off": (
-            not profiling.enable_profiling,
-            ["profiling.save_traces_folder", "profiling.profiler_"]
-            + ["profiling.profile_freq"] * (not profiling.enable_memory_snapshot),
-        ),
+        "the profiler is off": (not profiling.enable_profiling, profiler_keys),
         "the run ends before profiling.profile_freq": (
             config.training.steps < profiling.profile_freq,
             ["profiling.enable_"],
@@ -179,12 +176,36 @@ def idle_keys(
             ["profiling.save_memory_snapshot_folder"],
         ),
     }
-    defaults = keys.flatten(Config().model_dump())
-    changed = [k for k, v in keys.flatten(config.model_dump()).items() if v != defaults.get(k)]
-    if config.training.dataset_path:  # Never idle, though "training.dataset" is its prefix.
+    changed = _changed_keys(config)
+    if config.training.dataset_path:  # It is never idle, though it starts with "training.dataset".
         changed.remove("training.dataset_path")
     notes = []
     for reason, (applies, prefixes) in reasons.items():
         if applies and (idle := [key for key in changed if key.startswith(tuple(prefixes))]):
             notes.append(f"{', '.join(idle)} ({reason})")
     return notes
+
+
+def keys_of_replaced_parts(config: Config) -> list[str]:
+    """Name the changed keys of the built-in optimizer and schedule, if a plug-in replaces them."""
+    prefixes = []
+    if config.optimizer.name in plugins.OPTIMIZERS:
+        prefixes += ["optimizer.beta", "optimizer.eps", "optimizer.implementation"]
+    if config.lr_scheduler.name in plugins.SCHEDULES:
+        prefixes += [f"lr_scheduler.{name}" for name in ("warmup_", "total_", "decay_", "min_")]
+    return [key for key in _changed_keys(config) if key.startswith(tuple(prefixes))]
+
+
+def _changed_keys(config: Config) -> list[str]:
+    defaults = keys.defaults()
+    return [k for k, v in keys.flatten(config.model_dump()).items() if v != defaults.get(k)]
+
+
+def _idle_quantize_keys(converters: Sequence[str]) -> list[str]:
+    """Return the prefixes of the keys that these converters do not read."""
+    prefixes = [] if converters else ["quantize.emulate"]
+    for name in CONVERTERS:
+        short_name = name.rpartition(".")[2]
+        if name not in converters and short_name not in converters:
+            prefixes.append(f"{name}.")
+    return prefixes

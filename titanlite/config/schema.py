@@ -3,9 +3,11 @@
 Keys and defaults are torchtitan's wherever it has them.
 """
 
-from typing import Annotated, Any, Literal
+import functools
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -13,7 +15,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    create_model,
 )
+
+from titanlite import plugins
+from titanlite.errors import UserError
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -30,12 +36,22 @@ Precision = Literal["bfloat16", "float32"]
 
 
 class Section(BaseModel):
+    """A table of the config. Its fields are checked strictly, and their docstrings are their help."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
+    @classmethod
+    def of(cls, config: "Config") -> Self:
+        """Return this section of a job's config."""
+        for _, section in config:
+            if isinstance(section, cls):
+                return section
+        raise UserError(f"{cls.__name__} is not a config section. Call register_section with it.")
 
-class Job(Section):
+
+class JobConfig(Section):
     dump_folder: str = "./outputs"
     """The run folder: config, metrics and checkpoints."""
     description: str = "default job"
@@ -48,6 +64,8 @@ class Job(Section):
     """Save and exit after the first step that starts this long after the launch."""
     sample_prompt: str | None = None
     """When the run is complete, print the last checkpoint's continuation of this text."""
+    plugins: list[str] = []
+    """Modules or .py files that every rank imports first. Each --plugin adds one."""
 
 
 class Model(Section):
@@ -56,7 +74,7 @@ class Model(Section):
     flavor: str = "debugmodel"
     """A preset's name, or the path of a Hugging Face folder or config.json, or a Hub name."""
     args: dict[str, Any] = {}
-    """Overrides of the flavor's shape, such as n_layers. See docs/models.md."""
+    """Overrides of the flavor's keys, such as n_layers. See docs/models.md."""
     hf_assets_path: str = "./tests/assets/tokenizer"
     """The tokenizer: a folder, a tokenizer.json, a tiktoken model file or encoding name, a Hub
     model's name, or "bytes"."""
@@ -76,9 +94,10 @@ class Moe(Section):
     """Weight of the router's z-loss. 0 is off."""
 
 
-class Optimizer(Section):
-    name: Literal["AdamW", "Adam"] = "AdamW"
-    """Adam adds the weight decay to the gradient; AdamW applies it to the weights."""
+class OptimizerConfig(Section):
+    name: Annotated[str, AfterValidator(plugins.OPTIMIZERS.spelling)] = "AdamW"
+    """AdamW, which applies the weight decay to the weights; Adam, which adds it to the gradient; or
+    a plug-in's."""
     lr: NonNegativeFloat = 8e-4
     """The peak learning rate."""
     beta1: BelowOne = 0.9
@@ -94,6 +113,8 @@ class Optimizer(Section):
 
 
 class LrScheduler(Section):
+    name: Annotated[str, AfterValidator(plugins.SCHEDULES.spelling)] = "warmup_stable_decay"
+    """The schedule that the keys below describe, or a plug-in's."""
     warmup_steps: NonNegativeInt = 200
     """Steps of linear warm-up."""
     total_steps: PositiveInt | None = None
@@ -115,7 +136,8 @@ class Source(Section):
 
 class Training(Section):
     dataset: str = "c4_test"
-    """A named corpus: "python_stdlib", "c4", or a Hub dataset as owner/name[:subset[:split]]."""
+    """A named corpus: "python_stdlib", "c4", a Hub dataset as owner/name[:subset[:split]], or a
+    plug-in's source of rows."""
     dataset_path: str | None = None
     """Text files, a folder, a glob, prepared shards or token files, read in place of `dataset`."""
     sources: list[Source] = []
@@ -157,6 +179,10 @@ class Training(Section):
     a CPU. It changes at most the order of additions."""
     gc_freq: PositiveInt = 50
     """Python's garbage collector runs every this many steps, on all ranks at once."""
+    extra_losses: list[Annotated[str, AfterValidator(plugins.LOSSES.spelling)]] = []
+    """Plug-ins' loss terms to minimise as well."""
+    callbacks: list[Annotated[str, AfterValidator(plugins.CALLBACKS.spelling)]] = []
+    """Plug-ins' callbacks, in the order in which they are called."""
 
 
 class Parallelism(Section):
@@ -250,7 +276,7 @@ class Lora(Section):
     """Parts of module names, such as wq, attention, feed_forward or experts. Empty is all of those."""
 
 
-class Kernels(Section):
+class KernelsConfig(Section):
     attention: Literal["auto", "matmul"] = "auto"
     """Auto is a fused kernel, except in fp32 on a GPU. Matmul is plain PyTorch, and slow."""
     experts: Literal["auto", "grouped_mm", "triton", "reference"] = "auto"
@@ -271,7 +297,7 @@ class Compile(Section):
     """torch.compile's backend."""
 
 
-class Checkpoint(Section):
+class CheckpointConfig(Section):
     enable: bool = False
     """Save checkpoints, and resume from the newest whole one."""
     folder: str = "checkpoint"
@@ -378,21 +404,32 @@ class Debug(Section):
 class Config(Section):
     """A whole job. Build one with `titanlite.load_config`."""
 
-    job: Job = Job()
+    job: JobConfig = JobConfig()
     model: Model = Model()
     moe: Moe = Moe()
-    optimizer: Optimizer = Optimizer()
+    optimizer: OptimizerConfig = OptimizerConfig()
     lr_scheduler: LrScheduler = LrScheduler()
     training: Training = Training()
     parallelism: Parallelism = Parallelism()
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
     quantize: Quantize = Quantize()
     lora: Lora = Lora()
-    kernels: Kernels = Kernels()
+    kernels: KernelsConfig = KernelsConfig()
     compile: Compile = Compile()
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     validation: Validation = Validation()
     metrics: Metrics = Metrics()
     profiling: Profiling = Profiling()
     comm: Comm = Comm()
     debug: Debug = Debug()
+
+
+def config_class() -> type[Config]:
+    """Return `Config`, with the sections that plug-ins have registered so far."""
+    return _with_sections(tuple(plugins.SECTIONS.items()))
+
+
+@functools.cache
+def _with_sections(sections: tuple[tuple[str, type[Section]], ...]) -> type[Config]:
+    fields: dict[str, Any] = {name: (section, section()) for name, section in sections}
+    return create_model("Config", __base__=Config, **fields) if sections else Config

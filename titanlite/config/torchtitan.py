@@ -48,6 +48,8 @@ RENAMED = {
     "mx.moe_fqns_prototype": "quantize.grouped_mm.mx.fqns",
     "float8.emulate": "quantize.emulate",
     "quantize.linear.float8.emulate": "quantize.emulate",
+    "experimental.custom_import": "job.plugins",
+    "job.custom_import": "job.plugins",
     "job.print_args": "job.print_config",
     "validation.enabled": "validation.enable",
     "memory_estimation.enabled": "memory_estimation.enable",
@@ -61,7 +63,7 @@ RENAMED = {
     **{f"mx.{k}": f"quantize.linear.mx.{k}" for k in _MX},
 }
 
-# Older switches: the key that replaced each, and its value when the switch is on and off.
+# Each older switch maps to the key that replaced it, and that key's values for on and for off.
 SWITCHES: dict[str, tuple[str, Any, Any]] = {
     "optimizer.fused": ("optimizer.implementation", "fused", "foreach"),
     "metrics.enable_color_printing": ("metrics.disable_color_printing", False, True),
@@ -69,7 +71,7 @@ SWITCHES: dict[str, tuple[str, Any, Any]] = {
     "float8.enable_float8_linear": ("model.converters", ["quantize.linear.float8"], []),
 }
 
-# Keys that cannot change results and that we do not need, with their defaults.
+# These keys cannot change results and are not needed here. Each maps to its default.
 HINTS: dict[str, Any] = {
     "job.use_for_integration_test": False,
     "training.gc_debug": False,
@@ -112,11 +114,10 @@ HINTS: dict[str, Any] = {
     "memory_estimation.disable_fake_mode": False,
 }
 
-# Features we lack: the one value that is accepted.
+# These keys are for features that we lack. Each maps to the only value that is accepted.
 LACKING: dict[str, Any] = {
     "job.custom_config_module": "",
     "experimental.custom_args_module": "",
-    "experimental.custom_import": "",
     "model.norm_type": "rmsnorm",
     "optimizer.early_step_in_backward": False,
     "training.mixed_precision_reduce": "float32",

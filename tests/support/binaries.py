@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -11,9 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature  # Private in 3.6 and 3.7.
 
-from titanlite.ops import grouped
+from titanlite.ops.experts import grouped
+from titanlite.ops.triton import launch
 from titanlite.ops.triton.experts import TritonMatmuls
-from titanlite.ops.triton.launch import tile
 from titanlite.ops.triton.loss import cross_entropy
 
 
@@ -25,8 +26,8 @@ class Binary(NamedTuple):
     ptx: str
 
 
-def build(launch, arch):
-    kernel, arguments, constants = launch
+def build(call, arch):
+    kernel, arguments, constants = call
     target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
@@ -54,12 +55,17 @@ def launches(shape, arch, dtype=torch.bfloat16, tokens=32768):
     def record(kernel, grid, arguments, constants):
         seen.append((kernel, arguments, constants))
 
+    with mock.patch.multiple(launch, run=record, architecture=lambda _: arch):
+        return _run_every_kernel(shape, dtype, tokens, seen)
+
+
+def _run_every_kernel(shape, dtype, tokens, seen):
     def empty(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype, device="meta")
 
     logits, labels = empty(8, shape.vocab_size, dtype=torch.float32), empty(8, dtype=torch.int64)
-    cross_entropy(logits, labels, dtype, True, record)
-    cross_entropy(logits, labels, dtype, False, record)
+    cross_entropy(logits, labels, dtype, True)
+    cross_entropy(logits, labels, dtype, False)
     found = {"loss": seen[0], "validation_loss": seen[1]}
     if not shape.moe_layers:
         return found
@@ -69,8 +75,8 @@ def launches(shape, arch, dtype=torch.bfloat16, tokens=32768):
     sizes = tokens * shape.top_k, (tokens, shape.top_k), experts
     order = grouped.Sorted(*(torch.empty(s, dtype=torch.int32, device="meta") for s in sizes))
     scores = empty(tokens, shape.top_k, dtype=torch.float32)
-    work = grouped.Work(order, scores, x, shape.swiglu_limit, False, 2**30)
-    matmuls = TritonMatmuls(work, record, lambda *key: tile(arch, *key))
+    work = grouped.ExpertTiling(order, scores, x, shape.swiglu_limit, False, 2**30)
+    matmuls = TritonMatmuls(work)
     pre, weighted = matmuls.up(x, w13, empty(experts, 2 * hidden) if shape.moe_bias else None)
     found["up"] = seen[-1]
     matmuls.down(weighted, w2.mT)

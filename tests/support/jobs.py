@@ -12,11 +12,12 @@ from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.data.loader import Batch, to_microbatch
 from titanlite.models import resolve
-from titanlite.parallel.layout import plan_batching, plan_layout
-from titanlite.parallel.world import World
-from titanlite.train.device import determinism
+from titanlite.parallel.layout import plan_batching
+from titanlite.parallel.mesh import World
+from titanlite.runtime.device import determinism
+from titanlite.train.job import resolve_job
+from titanlite.train.state import build_state
 from titanlite.train.step import forward_backward, train_step
-from titanlite.train.trainee import build_trainee
 
 FAMILIES = ["llama3", "deepseek_v3", "gpt_oss", "qwen3"]
 MOE_FAMILIES = ["deepseek_v3", "gpt_oss", "qwen3"]
@@ -69,16 +70,15 @@ def random_batch(config, world, step):
     rows = generator.integers(0, 256, (batching.rows, config.training.seq_len + 1))
     rows[generator.random(rows.shape) < 1 / 8] = EOS
     mine = np.split(rows, world.layout.data)[world.data_rank]
-    eos = EOS if resolve(config.model)[1].mask_documents else None
+    eos = EOS if resolve(config)[1].mask_documents else None
     parts = [to_microbatch(part, eos) for part in np.split(mine, batching.accumulation)]
-    return Batch(parts, batching.rows, batching.rows * config.training.seq_len)
+    return Batch(parts, batching.rows, batching.rows * config.training.seq_len, step)
 
 
-def make_trainee(config):
+def make_state(config):
     """Call this on a rank, through `on_ranks`."""
-    shape = resolve(config.model)[1]
-    layout = plan_layout(config, shape, dist.get_world_size())
-    return build_trainee(config, World(layout, torch.device("cpu")))
+    job = resolve_job(config, dist.get_world_size(), None)
+    return build_state(job, World(job.layout, torch.device("cpu")))
 
 
 class Observed(NamedTuple):
@@ -94,21 +94,21 @@ class Observed(NamedTuple):
 def _observe(words, steps, prepare):
     config = load_config(None, words)
     with determinism(config.debug):
-        trainee = make_trainee(config)
+        state = make_state(config)
         if prepare is not None:
-            prepare(trainee)
-        exact = trainee.dispatch.exact
-        weights = {name: whole(tensor) for name, tensor in trainee.model.state_dict().items()}
-        forward_backward(trainee, random_batch(config, trainee.world, 1), {}, exact)
-        gradients = {name: whole(p.grad) for name, p in trainee.optimizer.parameters.items()}
-        trainee.optimizer.zero_grad()
-        batches = (random_batch(config, trainee.world, step + 1) for step in range(steps))
-        reports = [train_step(trainee, batch, config.optimizer.lr, {}) for batch in batches]
+            prepare(state)
+        exact = state.dispatch.exact
+        weights = {name: whole(tensor) for name, tensor in state.model.state_dict().items()}
+        forward_backward(state, random_batch(config, state.world, 1), {}, exact)
+        gradients = {name: whole(p.grad) for name, p in state.optimizer.parameters.items()}
+        state.optimizer.zero_grad()
+        batches = (random_batch(config, state.world, step + 1) for step in range(steps))
+        reports = [train_step(state, batch, config.optimizer.lr, {}) for batch in batches]
     return Observed(weights, gradients, reports)
 
 
 def observe(ranks, words, steps=10, prepare=None):
-    """Train on random rows with these flags. `prepare(trainee)` runs first, on every rank."""
+    """Train on random rows with these flags. `prepare(state)` runs first, on every rank."""
     each = on_ranks(ranks, _observe, words, steps, prepare)
     assert all(other.losses == each[0].losses for other in each)
     weights = {name: tensor for other in each for name, tensor in other.weights.items()}
@@ -121,7 +121,7 @@ def assert_same_training(actual, expected):
     assert actual.weights.keys() == expected.weights.keys()
     for name, weight in expected.weights.items():
         assert torch.equal(actual.weights[name], weight), name
-    assert np.array_equal(actual.reports[0].counts, expected.reports[0].counts)
+    assert np.array_equal(actual.reports[0].expert_load, expected.reports[0].expert_load)
     for name, gradient in expected.gradients.items():
         assert relative_gap(actual.gradients[name], gradient) < 1e-5, name
     np.testing.assert_allclose(actual.reports[0].grad_norm, expected.reports[0].grad_norm, 1e-5)

@@ -5,6 +5,7 @@ import itertools
 import os
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support.jobs import assert_same_training, flags, observe
@@ -73,15 +74,15 @@ def words(family, names):
     return flags(family, *BASE, *options(names))
 
 
-def fill_zeros(trainee):
+def fill_zeros(state):
     """A bias that is added twice, or an adapter's wrong gradient, would not show at zero."""
     zeros = set()
-    for name, _ in trainee.model.named_parameters():
+    for name, _ in state.model.named_parameters():
         owner, _, attribute = name.rpartition(".")
-        if (inits := trainee.model.get_submodule(owner).inits)[attribute] == ZEROS:
+        if (inits := state.model.get_submodule(owner).inits)[attribute] == ZEROS:
             inits[attribute] = Init(0.02)
             zeros.add(name)
-    initialize(trainee.model, 1, torch.device("cpu"), locate, zeros.__contains__)
+    initialize(state.model, 1, torch.device("cpu"), locate, zeros.__contains__)
 
 
 @functools.cache
@@ -117,8 +118,9 @@ def assert_like_one_process(family, ranks, names, steps):
     assert actual.gradients.keys() == expected.gradients.keys()
     assert_same_training(actual, expected)
     for ours, theirs in zip(actual.reports, expected.reports, strict=True):
-        assert np.array_equal(ours.counts, theirs.counts)
-        np.testing.assert_allclose(ours.routers[:, :3], theirs.routers[:, :3], rtol=1e-4)
+        assert np.array_equal(ours.expert_load, theirs.expert_load)
+        np.testing.assert_allclose(ours.router_entropy, theirs.router_entropy, rtol=1e-4)
+        assert ours.named == pytest.approx(theirs.named, rel=1e-4)
         np.testing.assert_allclose(ours.grad_norm, theirs.grad_norm, rtol=1e-4)
     return actual
 

@@ -5,7 +5,7 @@ import contextlib
 import torch
 import torch.distributed as dist
 
-from titanlite.config.schema import Model
+from titanlite.config.schema import Config, Model
 from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 
@@ -32,10 +32,15 @@ PARITY = {
 }  # fmt: skip
 
 
-def parity_shape(case, **changes):
-    """Return the family and the shape of one of PARITY."""
+def model_of(**section):
+    """Return the family and the config of the model that these [model] keys describe."""
+    return resolve(Config(model=Model(**section)))
+
+
+def parity_config(case, **changes):
+    """Return the family and the config of one of PARITY."""
     name, args = PARITY[case]
-    return resolve(Model(name=name, flavor="tiny", args=_COMMON | args | changes))
+    return model_of(name=name, flavor="tiny", args=_COMMON | args | changes)
 
 
 @torch.no_grad()
@@ -45,7 +50,7 @@ def randomize(model, seed):
     for name, tensor in model.state_dict().items():
         values = torch.randn(tensor.shape, generator=generator)
         if name.endswith("expert_bias"):
-            values *= 0.2 * (model.shape.score_func == "sigmoid")
+            values *= 0.2 * (model.config.score_func == "sigmoid")
         elif name.endswith("norm.weight"):
             values = 1 + 0.2 * values
         else:
@@ -54,8 +59,8 @@ def randomize(model, seed):
     return model
 
 
-def random_model(case, balancing=None, **changes):
-    return randomize(Decoder(parity_shape(case, **changes)[1], balancing), seed=0)
+def random_model(case, **changes):
+    return randomize(Decoder(parity_config(case, **changes)[1]), seed=0)
 
 
 def random_tokens(batch, seq, seed=0):
@@ -64,7 +69,7 @@ def random_tokens(batch, seq, seed=0):
 
 @contextlib.contextmanager
 def one_rank():
-    """A process group of this process alone, for tests that look inside a trainee."""
+    """A process group of this process alone, for tests that look inside a state."""
     dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
     try:
         yield

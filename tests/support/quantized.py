@@ -12,7 +12,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.utils import from_blocked
 
 from tests.support.operators import Descending, aten
-from titanlite.ops import experts_quantized
+from titanlite import torch_private
 from titanlite.ops.swiglu import reference_swiglu
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -132,8 +132,8 @@ def _scaled_grouped_mm(a, b, scale_a, scale_b, offs, out_dtype):
 @contextlib.contextmanager
 def software_card():
     with (
-        mock.patch.object(torch, "_scaled_mm", _scaled_mm),
-        mock.patch.object(experts_quantized, "scaled_grouped_mm", _scaled_grouped_mm),
+        mock.patch.object(torch_private, "scaled_mm", _scaled_mm),
+        mock.patch.object(torch_private, "scaled_grouped_mm", _scaled_grouped_mm),
     ):
         yield
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from titanlite.errors import UserError
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["titanlite.tools.launch", "torch._dynamo"])
+context.set_forkserver_preload(["titanlite.tools.train", "torch._dynamo"])
 pools = {}
 
 

@@ -11,10 +11,10 @@ from tests.support.jobs import metrics
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, job
 from titanlite.checkpoint.dcp import DcpTensors
+from titanlite.optim.schedules import learning_rate
+from titanlite.parallel.runner import Runner
 from titanlite.parallel.shards import local
 from titanlite.train import loop
-from titanlite.train import step as step_module
-from titanlite.train.optimizer import lr_factor
 
 
 def saving(folder, *more, steps=4):
@@ -26,14 +26,15 @@ def saving(folder, *more, steps=4):
 
 @contextlib.contextmanager
 def after_backward(action):
-    """Call `action(n, trainee)` when the nth step from now has its gradients."""
-    measure, count = step_module.measure, itertools.count(1)
+    """Call `action(n, runner)` when the nth step from now has its gradients."""
+    train, count = Runner.train, itertools.count(1)
 
-    def interfere(trainee, *rest):
-        action(next(count), trainee)
-        return measure(trainee, *rest)
+    def interfere(runner, microbatches):
+        loss = train(runner, microbatches)
+        action(next(count), runner)
+        return loss
 
-    with mock.patch.object(step_module, "measure", interfere):
+    with mock.patch.object(Runner, "train", interfere):
         yield
 
 
@@ -41,17 +42,17 @@ def attempt(words, scales=None, stop_in=None, culprit=0):
     """Run the command. On the rank `culprit`, `scales[n]` multiplies norm.weight's gradient in the
     nth step from now, and SIGTERM comes just before the step `stop_in`."""
 
-    def interfere(n, trainee):
-        if trainee.world.rank == culprit and n in (scales or {}):
-            local(trainee.optimizer.parameters["norm.weight"].grad).mul_(scales[n])
+    def interfere(n, runner):
+        if runner.world.rank == culprit and n in (scales or {}):
+            local(runner.stages[-1].norm.weight.grad).mul_(scales[n])
 
     def schedule(*arguments):
         if next(count) == stop_in and torch.distributed.get_rank() == culprit:
             signal.raise_signal(signal.SIGTERM)
-        return lr_factor(*arguments)
+        return learning_rate(*arguments)
 
     count = itertools.count(1)
-    with after_backward(interfere), mock.patch.object(loop, "lr_factor", schedule):
+    with after_backward(interfere), mock.patch.object(loop, "learning_rate", schedule):
         return command(*words)
 
 

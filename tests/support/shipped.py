@@ -3,10 +3,8 @@
 import re
 from pathlib import Path
 
-from titanlite.models import resolve
-from titanlite.parallel.layout import plan_layout
-from titanlite.tools.plan.cards import CARDS, Card
-from titanlite.tools.plan.estimate import CPU, estimate
+from titanlite.plan.cards import CARDS, Card
+from titanlite.plan.estimate import estimate, job_on
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted((ROOT / "train_configs").glob("*.toml"))
@@ -28,6 +26,11 @@ def recompute(mode):
     return ["--activation_checkpoint.mode=selective", option]
 
 
+def cpu_with(memory_gib):
+    return Card("cpu", memory_gib, 1, 1, 1, capability=None)
+
+
 def plan_of(config, gpus, card="h100"):
-    layout = plan_layout(config, resolve(config.model)[1], gpus)
-    return estimate(config, layout, Card(CPU, 2, 1, 1, 1) if card == CPU else CARDS[card])
+    """`card` is a `Card`, or the name of one."""
+    card = (CARDS | {"cpu": cpu_with(2)}).get(card, card)
+    return estimate(job_on(card, config, gpus), card)

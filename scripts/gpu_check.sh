@@ -20,7 +20,7 @@ PARTS=(
     "step-compiled  200 BENCH step $BEST --families gpt_oss deepseek_v3 llama3"
     "tests          120 -m pytest -m cuda -v -p no:cacheprovider --continue-on-collection-errors
                         --ignore=tests/gpu"
-    "plan            40 scripts/check_plan.py --one-rank"
+    "plan            40 -m benchmarks plan --one-rank"
     "layer           60 BENCH layer $BEST"
     "step            60 BENCH step --modes eager --stacks titanlite torchtitan"
 )
@@ -34,7 +34,7 @@ table() {
     fi
     if compgen -G "$folder/bench/*.json" >/dev/null; then
         echo
-        "$PYTHON" "$ROOT/scripts/bench.py" tables --out "$folder/bench"
+        "$PYTHON" -m benchmarks tables --out "$folder/bench"
     fi
 }
 
@@ -42,7 +42,7 @@ run_part() {
     local name=$1 limit=${seconds:-$(($2 + spare))} start=$SECONDS result=ok status
     shift 2
     [ "$1" = BENCH ] &&
-        set -- scripts/bench.py "${@:2}" --no-autotune --out "$folder/bench" ${tiny:+--tiny}
+        set -- -m benchmarks "${@:2}" --no-autotune --out "$folder/bench" ${tiny:+--tiny}
     # In the background, so that an interrupt reaches the trap at once.
     timeout --kill-after=5 "$limit" "$PYTHON" -u "$@" >"$folder/$name.log" 2>&1 </dev/null &
     running=$!

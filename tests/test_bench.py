@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.benchmarks import counting
-from titanlite.ops.routing import choose_experts
+from benchmarks import counting
+from titanlite.ops.experts.routing import choose_experts
 
 pytestmark = pytest.mark.slow
 
@@ -21,9 +21,9 @@ PARTS = ["step", "layer", "budget", "saved", "scaling", "loop"]
 
 
 def bench(*words, status=0, **environment):
-    command = [sys.executable, ROOT / "scripts/bench.py", *words]
+    command = [sys.executable, "-m", "benchmarks", *words]
     env = os.environ | {"OMP_NUM_THREADS": "1"} | environment
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     return done
 
@@ -32,7 +32,7 @@ def bench(*words, status=0, **environment):
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("bench")
     stacks = ["--stacks", "titanlite", "transformers"]
-    bench("--tiny", "--device=cpu", "--rounds=1", f"--out={out}", *stacks)
+    bench("all", "--tiny", "--device=cpu", "--rounds=1", f"--out={out}", *stacks)
     return out
 
 
@@ -132,14 +132,17 @@ def test_tables_replace_only_what_is_between_the_markers(folder, tmp_path):
     text = page.read_text()
     assert "stale" not in text
     assert [line for line in text.splitlines() if line in PARTS] == PARTS
-    assert all(
-        f"<!-- bench:{part} -->" in (ROOT / "docs/performance.md").read_text() for part in PARTS
-    )
+
+
+def test_the_checkpoint_part_saves_the_same_bytes_in_both_modes():
+    sizes = ["--model.args.dim=32", "--model.args.moe_inter_dim=16"]
+    lines = bench("checkpoint", *sizes, CUDA_VISIBLE_DEVICES="").stdout.splitlines()
+    assert [line.partition(",")[0] for line in lines] == ["disabled: 1 MiB", "async: 1 MiB"]
 
 
 def test_counts_off_the_dry_gpu_are_refused_with_the_command_to_use(tmp_path):
     done = bench("counts", "--device=cpu", f"--out={tmp_path}", status=2)
-    assert "scripts/dry_gpu.sh python scripts/bench.py counts" in done.stderr
+    assert "scripts/dry_gpu.sh python -m benchmarks counts" in done.stderr
     assert not any(tmp_path.iterdir())
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.__main__ import PARTS
 from tests.support.jobs import metrics
 from titanlite import cli, load_config
 
@@ -48,11 +49,13 @@ def test_the_readmes_tour_runs_as_written(tmp_path):
 def test_commands_that_need_a_cluster_at_least_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for line in "".join(shell_blocks(page.read_text())).replace("\\\n", " ").splitlines():
-        if not re.match(r"(\w+=\S+ +)*(titanlite|\./run_train\.sh|(python )?scripts/)", line):
+        if part := re.search(r"python -m benchmarks (\w+)", line):
+            assert part[1] in PARTS, line
+        if not re.match(r"(\w+=\S+ +)*(titanlite|\./run_train\.sh|scripts/)", line):
             continue
         words = shlex.split(line, comments=True)
         files = [word.partition("=")[2] for word in words if word.startswith("CONFIG_FILE=")]
-        program, *words = [word for word in words if not re.match(r"[A-Z_]+=|python$", word)]
+        program, *words = [word for word in words if not re.match(r"[A-Z_]+=", word)]
         if program.startswith("scripts/"):
             assert Path(program).exists(), line
             continue

@@ -66,7 +66,8 @@ def test_gpu_check_refuses_a_mistake_before_it_starts(words, tmp_path):
 
 
 def _tune(out):
-    from scripts import tune_tiles
+    from benchmarks.__main__ import main
+    from benchmarks.parts import tiles
 
     def first_tile_is_wrong(kernel, grid, arguments, constants):
         if "BK" not in constants or constants["num_stages"] > 1:
@@ -75,10 +76,10 @@ def _tune(out):
     shape = ["--model.name=gpt_oss", "--model.args.dim=32", "--model.args.moe_inter_dim=24"]
     more = ["--model.args.num_experts=2", "--tokens=8", "--candidates=2", f"--out={out}"]
     with (
-        mock.patch.object(tune_tiles, "launch_unless_it_spills", first_tile_is_wrong),
+        mock.patch.object(tiles, "launch_unless_it_spills", first_tile_is_wrong),
         contextlib.redirect_stdout(io.StringIO()) as said,
     ):
-        return tune_tiles.main(shape + more), said.getvalue()
+        return main(["tiles", *shape, *more]), said.getvalue()
 
 
 def test_tuning_rejects_a_tile_that_is_fast_and_wrong_and_saves_what_a_run_looks_up(tmp_path):

@@ -1,6 +1,7 @@
-"""import-linter sees torch as one package, so the rule about one of its parts is checked here."""
+"""import-linter sees torch as one package, so the rules about its parts are checked here."""
 
 import ast
+import re
 from pathlib import Path
 
 import titanlite
@@ -22,3 +23,10 @@ def test_single_device_maths_never_uses_torch_distributed():
     assert files
     uses = [(file.name, name) for file in files for name in imported(file)]
     assert [use for use in uses if use[1].startswith("torch.distributed")] == []
+
+
+def test_one_file_has_all_of_pytorchs_private_names():
+    root = Path(titanlite.__file__).parent
+    private = re.compile(r"(torch|dist|aten|F|nn)(\.\w+)*\._[a-zA-Z]")
+    users = {f.name for f in root.rglob("*.py") if any(map(private.match, imported(f)))}
+    assert users == {"torch_private.py"}

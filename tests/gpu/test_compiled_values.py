@@ -2,9 +2,10 @@ import pytest
 
 from titanlite import load_config
 from titanlite.parallel.layout import Layout
-from titanlite.parallel.world import Place, World, process_group
+from titanlite.parallel.mesh import World
+from titanlite.runtime.device import determinism
+from titanlite.runtime.process_group import RankInfo, process_group
 from titanlite.tools.doctor import compiled_problem
-from titanlite.train.device import determinism
 
 
 @pytest.mark.cuda
@@ -17,5 +18,5 @@ from titanlite.train.device import determinism
 )
 def test_inductors_gradients_equal_eager_ones(family):
     config = load_config(None, ["--debug.deterministic"])
-    with determinism(config.debug), process_group(Place(), config.comm):
-        assert compiled_problem(family, World(Layout(), Place().device)) is None
+    with determinism(config.debug), process_group(RankInfo(), config.comm):
+        assert compiled_problem(family, World(Layout(), RankInfo().device)) is None

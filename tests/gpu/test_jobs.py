@@ -11,8 +11,8 @@ from tests.support.layouts import options
 from tests.support.runs import job, train
 from tests.support.shipped import plan_of
 from titanlite import load_config
-from titanlite.tools import launch
-from titanlite.tools.plan.startup import StepFit
+from titanlite.plan.startup import StepFit
+from titanlite.tools import train as train_command
 
 pytestmark = pytest.mark.dry_gpu
 
@@ -149,6 +149,6 @@ def test_cuda_graphs_report_the_memory_of_their_own_pool(tmp_path):
 
 
 def test_a_job_that_is_planned_to_fit_only_eagerly_runs_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "check_step_fits", lambda *_: StepFit("", compiled=False))
+    monkeypatch.setattr(train_command, "check_step_fits", lambda *_: StepFit("", compiled=False))
     said = train(tmp_path / "run", "--compile.backend=eager", family="llama3")
     assert "runs eagerly" in said.err and "Compiled: nothing" in said.out

@@ -5,14 +5,14 @@ import itertools
 import pytest
 import torch
 
-from scripts import frozen_bytes
-from scripts.saved_activations import bytes_per_row
+from benchmarks.parts import frozen
+from benchmarks.parts.activations import bytes_per_row
 from tests.support.first_rank import first_rank, overloaded, peak_of
 from tests.support.layouts import options
 from tests.support.shipped import EIGHT_CARDS, LADDER, ROOT, plan_of, recompute
 from titanlite import load_config
 from titanlite.models import resolve
-from titanlite.ops.quantize import native_recipes
+from titanlite.ops.quant.formats import native_recipes
 
 pytestmark = pytest.mark.dry_gpu
 
@@ -46,19 +46,19 @@ def test_the_triton_kernels_are_planned_as_they_run():
 
 def test_a_replayed_step_is_planned_within_5_percent():
     config = shallow("deepseek_v3_16b")
-    with first_rank(config, 8) as (trainee, step), overloaded(trainee, 8192, load=2.5):
+    with first_rank(config, 8) as (state, step), overloaded(state, 8192, load=2.5):
         measured = peak_of(step)
     plan = plan_of(config, 8)
     assert plan.replay_peak_tensor_bytes == pytest.approx(measured, rel=0.05)
     assert plan.peak_tensor_bytes < 0.95 * measured
 
 
-@pytest.mark.parametrize("recipe", frozen_bytes.RECIPES)
+@pytest.mark.parametrize("recipe", frozen.RECIPES)
 def test_freezing_a_layer_of_width_22528_saves_an_8_bit_copy_of_the_gradient(recipe):
     if recipe not in native_recipes(torch.device("cuda"), grouped=False):
         pytest.skip("this card lacks the format")
-    trained, frozen = (frozen_bytes.peak_bytes(recipe, trains, True) for trains in (True, False))
-    assert trained - frozen >= frozen_bytes.TOKENS * 22528
+    trained, kept = (frozen.peak_bytes(recipe, trains, True) for trains in (True, False))
+    assert trained - kept >= frozen.TOKENS * 22528
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_saved_activations_fall_in_proportion_to_the_degrees(family, flavor, mod
     whole = bytes_per_row(job, 1, 1)
     assert whole > 2**20
     # Context parallelism keeps attention's output twice: split by heads, and split by tokens.
-    shape = resolve(load_config(None, job).model)[1]
+    shape = resolve(load_config(None, job))[1]
     outputs = 2 * 1024 * shape.n_heads * shape.v_width * torch.bfloat16.itemsize
     for tensor, context in degrees:
         expected = (whole + outputs * (context > 1)) / (tensor * context)

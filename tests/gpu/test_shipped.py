@@ -71,10 +71,10 @@ def test_other_compiled_layouts_peak_as_planned(name, ranks, changes):
 def test_a_replayed_step_fits_and_never_waits_for_the_allocator(name):
     config = load_config(path_of(name), ["--compile.no-enable"])
     tokens = config.training.local_batch_size * config.training.seq_len
-    with first_rank(config, hardware(path_of(name))[0]) as (trainee, step):
+    with first_rank(config, hardware(path_of(name))[0]) as (state, step):
         step()
         torch.cuda.reset_accumulated_memory_stats()
-        with overloaded(trainee, tokens, load=2.5):
+        with overloaded(state, tokens, load=2.5):
             peak = peak_of(step)
     print(f"\n{name}, replayed: peak {peak / GIB:.2f} GiB")
     assert torch.cuda.memory_stats()["num_alloc_retries"] == 0
@@ -99,7 +99,7 @@ def with_less_recompute(config):
         config.activation_checkpoint.selective_ac_option,
     )
     if mode == "selective" and option.isdecimal():
-        layers = resolve(config.model)[1].n_layers
+        layers = resolve(config)[1].n_layers
         fewer_blocks = layers // int(option) - 1
         return [str(layers // (fewer_blocks + 1) + 1) if fewer_blocks else "none"]
     step = LADDER.index(option if mode == "selective" else mode)

@@ -10,8 +10,8 @@ from tests.support.layouts import words
 from tests.support.quantized import RECIPES, converters
 from tests.support.shipped import recompute
 from titanlite import load_config
-from titanlite.ops import grouped
-from titanlite.ops.quantize import native_recipes
+from titanlite.ops.experts import grouped
+from titanlite.ops.quant.formats import native_recipes
 
 pytestmark = pytest.mark.dry_gpu
 
@@ -82,7 +82,7 @@ def test_static_dispatch_adds_no_wait_in_671b_on_256_ranks_and_exact_one_a_layer
     assert len(sends) == 2 * 4 * 32
     small = flags("qwen3", "--model.args.n_layers=3", "--parallelism.expert_parallel_degree=2")
     exact = [*small, "--parallelism.expert_dispatch=exact"]
-    with first_rank(load_config(None, exact), 2) as (trainee, step), overloaded(trainee, 64, 1):
+    with first_rank(load_config(None, exact), 2) as (state, step), overloaded(state, 64, 1):
         step()
         assert waits([line.split() for line in trace.of(step)]) == 1 + 3
 

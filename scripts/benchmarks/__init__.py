@@ -1,1 +1,0 @@
-"""The parts of scripts/bench.py. docs/performance.md has the method and the figures."""

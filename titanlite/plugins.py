@@ -9,7 +9,7 @@ import os
 import shlex
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -125,18 +125,24 @@ def _plugin(name: str, file: str, checksum: str) -> Plugin:
     return Plugin(name, checksum, provides)
 
 
-def advice(record_file: Path) -> str:
-    """Name the plug-ins that a run.json or state.json lists and this process lacks, a line each."""
+def advice(record_file: Path, needed: Container[str] | None = None) -> str:
+    """Name the plug-ins that a run.json or state.json lists and this process lacks, a line each.
+
+    `needed` narrows that to some parts, as `describe` words them.
+    """
     try:
         used = [Plugin(**each) for each in json.loads(record_file.read_bytes())["plugins"]]
     except (OSError, ValueError, KeyError, TypeError):
         return ""
-    return "".join(
-        f"\n{record_file.parent} has {' and '.join(missing)} from a plug-in. Add --plugin "
-        f"{shlex.quote(plugin.name)}"
-        for plugin in used
-        if (missing := [part for part in plugin.provides if part not in _registered])
-    )
+    lines = []
+    for plugin in used:
+        missing = [part for part in plugin.provides if part not in _registered]
+        if missing := [part for part in missing if needed is None or part in needed]:
+            lines.append(
+                f"\n{record_file.parent} has {' and '.join(missing)} from a plug-in. Add --plugin "
+                f"{shlex.quote(plugin.name)}"
+            )
+    return "".join(lines)
 
 
 def _is_file(name: str) -> bool:

@@ -97,6 +97,15 @@ def test_a_plug_in_that_a_program_imports_is_recorded_and_an_edit_is_noticed(tmp
     assert f"The plug-in {file} has been edited" in said.out + said.err
 
 
+def test_a_model_asks_only_for_the_plug_ins_of_its_parts_and_no_export_is_suggested(tmp_path):
+    more = [example("lion"), "--optimizer.name=lion", "--job.sample_prompt=a"]
+    with forgetting_plugins():
+        said = succeed(saving(tmp_path / "run", *GATED, *more, steps=1))
+    assert " eval " in said.out and " export " not in said.out
+    said = command("generate", tmp_path / "run", "--prompt=a")
+    assert GATED_FILE in said.err and "lion" not in said.err
+
+
 def test_a_command_that_needs_a_plug_in_names_it_and_imports_nothing(run):
     text = run.parent / "text.txt"
     for words in (

@@ -122,7 +122,9 @@ class Checkpoint(WeightSource):
         family_name = self.state["family"]
         super().__init__(path, family_name, make_model_config(self.state["shape"], f"{path}: "))
         if missing := self.config.missing_parts():
-            raise UserError(f"{path}: {' '.join(missing)}{plugins.advice(path / store.STATE)}")
+            parts = [plugins.describe(table.kind, name) for _, table, name in self.config.parts()]
+            advice = plugins.advice(path / store.STATE, parts)
+            raise UserError(f"{path}: {' '.join(missing)}{advice}")
         self.tensors = DcpTensors(path)
         self.seq_len = self.state["data"]["training.seq_len"]
         self.seed = self.state["data"]["debug.seed"]

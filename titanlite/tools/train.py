@@ -1,5 +1,6 @@
 """One rank's whole job: check that it can work, join the other ranks, and train."""
 
+import contextlib
 import logging
 import shlex
 import shutil
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 
 from titanlite import plugins
+from titanlite.checkpoint.export import hf_config
 from titanlite.config import keys
 from titanlite.config.schema import Config
 from titanlite.errors import RunFailure
 from titanlite.metrics.records import run_folder, versions
+from titanlite.models import resolve
 from titanlite.ops.compiler import check_compiler
 from titanlite.ops.devices import capability_of
 from titanlite.parallel.mesh import World
@@ -92,9 +95,11 @@ def _show_sample(config: Config, prompt: str) -> None:
     run = shlex.join([str(folder), *(f"--plugin={name}" for name in config.job.plugins)])
     print(
         f"\nTry next:\n  {program} generate {run} --prompt {shlex.quote(prompt)}\n"
-        f"  {program} eval {run} YOUR_TEXT.txt\n  {program} export {run} "
-        f"{shlex.quote(str(folder / 'hf'))}"
+        f"  {program} eval {run} YOUR_TEXT.txt"
     )
+    with contextlib.suppress(UserError):  # A model that cannot be exported gets no such hint.
+        hf_config(*resolve(config, allow_unbuilt=True))
+        print(f"  {program} export {run} {shlex.quote(str(folder / 'hf'))}")
 
 
 def _train_within_memory(job: Job, world: World, rank_info: RankInfo) -> bool:

@@ -14,7 +14,7 @@ from titanlite import plugins
 from titanlite.checkpoint.export import hf_config
 from titanlite.config import keys
 from titanlite.config.schema import Config
-from titanlite.errors import RunFailure
+from titanlite.errors import RunFailure, UserError
 from titanlite.metrics.records import run_folder, versions
 from titanlite.models import resolve
 from titanlite.ops.compiler import check_compiler

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.__main__ import PARTS
 from tests.support.jobs import metrics
+from tests.support.plugins import forgetting_plugins
 from titanlite import cli, load_config
 
 ROOT = Path(__file__).parents[1]
@@ -66,7 +67,9 @@ def test_commands_that_need_a_cluster_at_least_parse(page, monkeypatch):
         if args.takes_config:
             files += [word for word in rest if word.endswith(".toml")]
             shipped = next((file for file in files if file.startswith("train_configs/")), None)
-            load_config(shipped, [word for word in rest if word not in files])
+            flags = [word for word in rest if word not in files]
+            with forgetting_plugins():
+                load_config(shipped, [*flags, *(f"--plugin={name}" for name in args.plugin)])
 
 
 @each_page

@@ -137,7 +137,7 @@ def one_step(words):
     sizes = {name: t.numel() for name, t in tensors_of().items() if "_lora_" in name}
     reduced = sum(call.kwargs["input"].numel() for call in reduce.call_args_list)
     dtypes = {("_lora_" in name, p.dtype) for name, p in state.model.named_parameters()}
-    optimizer = state.optimizer
+    (optimizer,) = state.optimizer.inner
     with_state = {name for name, p in state.model.named_parameters() if p in optimizer.state}
     return changed, with_state, sizes, reduced, dtypes
 

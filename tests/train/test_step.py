@@ -133,9 +133,8 @@ def test_what_must_be_fp32_is_fp32_inside_the_sharded_bf16_model(family, group):
     halved = {name for name, tensor in seen.items() if tensor.dtype != torch.float32}
     assert (len(seen), halved) == (6, {"x", "weight"})
     assert {t.dtype for p in model.parameters() for t in (p, p.grad)} == {torch.float32}
-    assert {t.dtype for each in state.optimizer.state.values() for t in each.values()} == {
-        torch.float32
-    }
+    (adam,) = state.optimizer.inner
+    assert {t.dtype for each in adam.state.values() for t in each.values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("implementation", ["fused", "foreach", "for-loop"])

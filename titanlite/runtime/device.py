@@ -1,6 +1,7 @@
 """What the trainer needs to know about its card, or its CPU: name, speed and memory."""
 
 import contextlib
+import functools
 import gc
 import os
 import platform
@@ -51,6 +52,7 @@ def seed_generators(device: torch.device, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+@functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the rate that MFU is a share of: from the card's data sheet, or else measured."""
     known = [

@@ -12,7 +12,7 @@ from titanlite.metrics import records
 from titanlite.metrics.logger import Rates
 from titanlite.optim.schedules import phases
 from titanlite.runtime import allocator
-from titanlite.runtime.device import device_name, matmul_rate, peak_flops
+from titanlite.runtime.device import device_name, peak_flops
 from titanlite.train.batches import BatchSource
 from titanlite.train.job import Job
 from titanlite.train.kernels import compiled_parts, ops_of
@@ -48,7 +48,7 @@ def announce(state: TrainState, batches: BatchSource) -> Rates:
     rates = Rates(tokens, cost.flops_per_token, peak_flops(device, job.target.dtype))
     _log_job(state, batches)
     if device.type == "cpu" and job.target.dtype == torch.bfloat16:
-        slowdown = matmul_rate(device, torch.float32) / rates.peak_flops
+        slowdown = peak_flops(device, torch.float32) / rates.peak_flops
         if slowdown > 2:
             log.warning(f"This CPU runs bfloat16 {slowdown:.0f} times slower than float32.")
 

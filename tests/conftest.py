@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
-
+gc.set_threshold(50_000)  # Imports and tracing make millions of objects that are no garbage.
 
 # Tests leave nothing in the user's cache of tokenized text, but do keep downloaded models.
 os.environ.setdefault(

@@ -69,6 +69,7 @@ def test_default_job_from_a_wheel_ends_well_below_the_unigram_entropy(source, tm
     assert final < 0.7 * entropy
 
 
+@pytest.mark.slow
 def test_default_job_runs_from_a_git_url(source, tmp_path):
     who = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"]
     for words in (["init"], ["add", "."], [*who, "commit", "-m", "Add the package"]):

@@ -36,6 +36,7 @@ def test_smollm_gives_transformers_loss_and_greedy_text(tmp_path, reference):
     assert command("generate", NAME, "--prompt", TEXT, *options).out == reference[1] + "\n"
 
 
+@pytest.mark.slow
 def test_smollm_trains_on_from_its_weights(tmp_path):
     (tmp_path / "text.txt").write_text(f"{TEXT} " * 8)
     keys = {

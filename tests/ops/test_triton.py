@@ -201,6 +201,7 @@ def _step(family, ranks, more):
     assert_same_training(actual, observe(ranks, words, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_a_whole_step_matches_pytorchs_kernels(family):
     interpreted(_step, family, 1, [])

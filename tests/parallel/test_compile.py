@@ -96,6 +96,7 @@ def test_blocks_share_code_that_routing_and_documents_never_recompile():
     assert shallow == deep == [shallow[0]] * 4
 
 
+@pytest.mark.slow
 def test_generation_compiles_once_and_holds_the_same_memory_for_any_prompt():
     model = Decoder(resolve(load_config(None, flags("gpt_oss")))[1]).requires_grad_(False)
     initialize(model, 1, torch.device("cpu"))

@@ -70,6 +70,7 @@ def test_raw_gradients_and_their_norm_equal_one_process(family, degree, replicas
     assert [report.exact_dispatch for report in actual.reports] == [exact] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "dispatch", "replicas"), [("deepseek_v3", "static", 1), ("gpt_oss", "exact", 2)]
 )

@@ -42,8 +42,8 @@ TWO_STEPS = [
     ("llama3", 4, "pipeline replicate tied second"),
     ("gpt_oss", 4, "pipeline context exact rounds reshard full"),
     ("qwen3", 4, "pipeline interleaved tensor deep tied rounds reshard"),
-    ("llama3", 4, "pipeline tensor compile"),
-    ("qwen3", 2, "context compile"),
+    pytest.param("llama3", 4, "pipeline tensor compile", marks=pytest.mark.slow),
+    pytest.param("qwen3", 2, "context compile", marks=pytest.mark.slow),
 ]
 ROUNDED = [
     ("llama3", 4, "tensor context fp8"),
@@ -62,6 +62,7 @@ def test_raw_gradients_and_their_norm_equal_one_process(family, ranks, names):
     assert_like_one_process(family, ranks, names, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "ranks", "names"), ROUNDED)
 def test_in_low_precision_a_layout_is_about_as_near_to_fp32_as_one_process_is(family, ranks, names):
     actual, expected = split(family, ranks, names, 2), alone(family, names, 2)
@@ -74,6 +75,7 @@ def test_in_low_precision_a_layout_is_about_as_near_to_fp32_as_one_process_is(fa
     np.testing.assert_allclose(actual.losses, expected.losses, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads", ["two_heads", "six_heads"])
 def test_uneven_and_empty_shards_of_a_split_weight_are_saved_and_resumed(tmp_path, heads):
     """Each tensor rank has one sink or three, for FSDP to shard over two ranks."""

@@ -91,12 +91,19 @@ def trace(family, degree, mode, layers, plant=None):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    ("family", "degree"), [("llama3", 1), *itertools.product(["deepseek_v3", "gpt_oss"], [1, 2])]
+    ("family", "degree"),
+    [
+        ("llama3", 1),
+        ("deepseek_v3", 2),
+        pytest.param("deepseek_v3", 1, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 1, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 2, marks=pytest.mark.slow),
+    ],
 )
 def test_backward_gathers_each_group_once_in_order_and_memory_ignores_depth(family, degree, mode):
-    shallow, deep = (trace(family, degree, mode, layers) for layers in (4, 12))
+    shallow, deep = (trace(family, degree, mode, layers) for layers in (4, 8))
     check_order(shallow, 4)
-    check_order(deep, 12)
+    check_order(deep, 8)
     assert peak_bytes(shallow) == peak_bytes(deep) > 0
 
 

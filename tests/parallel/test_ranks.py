@@ -33,6 +33,7 @@ def degree(number):
     return f"--parallelism.expert_parallel_degree={number}"
 
 
+@pytest.mark.slow
 def test_checkpoints_move_between_expert_degrees(run):
     words = ["--training.steps=5", "--checkpoint.enable", "--checkpoint.interval=1"]
     words.append("--checkpoint.keep_latest_k=0")

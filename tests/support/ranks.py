@@ -1,6 +1,7 @@
 """Runs a function on N gloo ranks. One set of processes serves every test of that size."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ pools = {}
 def serve(rank, size, store, inbox, outbox):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
+    gc.freeze()  # A collection would copy every page that the fork shares.
     if hasattr(os, "SCHED_BATCH"):  # With more ranks than cores, gloo's threads spin on each other.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     timeout = timedelta(seconds=120)

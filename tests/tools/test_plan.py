@@ -155,6 +155,7 @@ def test_offload_leaves_only_the_gradients_in_flight_on_the_gpu():
     assert 2 * layer < memory["gradients"] < 12 * layer  # All 8 layers' shards would be 16.
 
 
+@pytest.mark.slow
 def test_the_checkpoints_size_is_that_of_a_saved_one(tmp_path):
     words = ["--model.args.dim=512", "--checkpoint.enable", "--training.steps=1"]
     lora = ["--lora.rank=128", f"--checkpoint.initial_load_path={tmp_path}/base/checkpoint/step-1"]
@@ -165,6 +166,7 @@ def test_the_checkpoints_size_is_that_of_a_saved_one(tmp_path):
         assert planned == pytest.approx(saved, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_search_ranks_what_fits_and_its_flags_give_the_same_plan():
     card = "--memory-gib=5"
     assert not plan(4, *LARGE, card, "--parallelism.data_parallel_replicate_degree=4")["fits"]
@@ -177,6 +179,7 @@ def test_a_search_ranks_what_fits_and_its_flags_give_the_same_plan():
         assert plan(4, *LARGE, card, *result.pop("flags").split()) == result
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_a_search_says_how_many_gpus_would():
     card = "--memory-gib=4.2"  # The allowance alone is 3 GiB, so two GPUs cannot hold the state.
     out = command("plan", *LARGE, card, "--gpus=2", "--search").out
@@ -187,6 +190,7 @@ def test_when_nothing_fits_a_search_says_how_many_gpus_would():
     assert hopeless == {"results": [], "gpus_needed": None}
 
 
+@pytest.mark.slow
 def test_torchtitans_dry_run_prints_the_plan_and_trains_nothing(tmp_path):
     variables = {"COMM_MODE": "fake_backend", "NGPU": "4", "NNODES": "2", "PYTHON": sys.executable}
     done = subprocess.run(
@@ -220,6 +224,7 @@ def test_a_job_whose_activations_do_not_fit_is_refused_with_the_plan(tmp_path, m
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_shows_the_plan(tmp_path, monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")

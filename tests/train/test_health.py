@@ -1,12 +1,15 @@
 import gc
 import itertools
 
+import pytest
+
 from tests.support.jobs import metrics
 from tests.support.memory import live_tensor_bytes
 from tests.support.runs import train
 from titanlite.metrics import health
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_200_steps_with_validation_and_saves(tmp_path, monkeypatch):
     steps, held = itertools.count(health.WARMUP_STEPS + 1), {}
 

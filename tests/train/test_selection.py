@@ -96,6 +96,7 @@ def _build_with_a_fault_on_rank_1():
     return kernels, warnings, _random_state() == before
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_rank_makes_all_fall_back_and_say_why():
     results = interpreted(on_ranks, 2, _build_with_a_fault_on_rank_1)
     for kernels, (warning,), random_state_is_untouched in results:

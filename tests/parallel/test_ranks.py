@@ -85,7 +85,12 @@ def train_with_rank_1_slow(run, slow_parts, *more):
 
         return wrapper
 
+    def on_demand(read, steps, pin):
+        """Reading ahead would hide a slow loader behind a step that happens to take longer."""
+        return contextlib.nullcontext(map(read, steps))
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("titanlite.train.loop.prefetched", on_demand))
         for owner, name in slow_parts:
             stack.enter_context(mock.patch.object(owner, name, slowed(getattr(owner, name), 0.3)))
         train(run, *more)

@@ -52,6 +52,7 @@ ROUNDED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "ranks", "names"), TEN_STEPS)
 def test_ten_steps_equal_one_process_and_repeat_bit_for_bit(family, ranks, names):
     assert_exact_and_repeatable(family, ranks, names)

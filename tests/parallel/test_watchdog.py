@@ -143,6 +143,7 @@ def wait_as_nccl_sets_up():
     dist.distributed_c10d._get_default_store().get("a key that no rank sets")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [
@@ -161,6 +162,7 @@ def test_ranks_that_no_collective_wakes_leave_long_before_the_timeout(tmp_path, 
     assert ("To use less" in (tmp_path / "rank2.log").read_text()) == (fault is run_out_of_memory)
 
 
+@pytest.mark.slow
 def test_a_rank_that_blocks_the_default_store_still_answers_the_alarm(tmp_path):
     ((status, log),) = run_with_fault(tmp_path / "run", 2, "step 2", wait_as_nccl_sets_up)
     assert status == 1, log

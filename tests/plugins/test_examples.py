@@ -47,6 +47,7 @@ def test_each_example_is_tested_here_and_is_under_60_lines():
     assert max(lengths.values()) < 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_resumes_bit_for_bit_on_two_ranks(name, tmp_path):
     words = [*EXAMPLES[name], *options("expert")]

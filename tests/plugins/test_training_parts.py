@@ -36,6 +36,7 @@ def test_optimizers_see_the_initial_weights_and_keep_their_groups_own_rates():
     torch.testing.assert_close(head, before[1] - 3 * 0.001 / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "ranks"), [("NAdam", 1), ("NAdam", 2), ("two", 2)])
 def test_an_optimizer_resumes_bit_for_bit(tmp_path, name, ranks):
     chosen = f"--optimizer.name={name}"

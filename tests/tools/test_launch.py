@@ -42,7 +42,10 @@ def test_two_ranks_train_on_gloo_and_speak_once(tmp_path):
     ("word", "variables", "expected"),
     [
         ("--training.seq_length=8", {}, "Did you mean training.seq_len?"),
-        ("--training.dataset_path=absent.txt", {}, "absent.txt"),  # The ranks find this one.
+        # The ranks find this one.
+        pytest.param(
+            "--training.dataset_path=absent.txt", {}, "absent.txt", marks=pytest.mark.slow
+        ),
         ("--debug.seed=1", {"CONFIG_FILE": "absent.toml"}, "cannot read absent.toml"),
         ("--debug.seed=1", {"PYTHON": "absent"}, "PYTHON=absent is not a program"),
     ],

@@ -214,6 +214,7 @@ def on_a_machine_with(times_the_peak, words, monkeypatch):
     return describe_memory(plan_of(config, 1, cpu_with(memory / GIB)))
 
 
+@pytest.mark.slow
 def test_a_job_whose_activations_do_not_fit_is_refused_with_the_plan(tmp_path, monkeypatch):
     words = job(tmp_path / "run", "--training.seq_len=512")
     account = on_a_machine_with(0.9, words, monkeypatch)
@@ -242,6 +243,7 @@ def test_a_small_job_starts_without_a_trace(tmp_path, monkeypatch):
     train(tmp_path / "run", "--training.steps=1")
 
 
+@pytest.mark.slow
 def test_a_compiled_block_under_tensor_parallelism_is_planned_with_its_normed_inputs():
     job = *LARGE, "--training.seq_len=8192", "--parallelism.tensor_parallel_degree=2"
     eager, compiled = (plan(2, *job, *more)["memory"] for more in ([], ["--compile.enable"]))
@@ -284,6 +286,7 @@ def test_a_job_that_fits_only_under_even_routing_is_told_so():
     assert "It fits" in said and "one rank's experts, does not fit" in said
 
 
+@pytest.mark.slow
 def test_a_job_that_fits_only_eagerly_is_not_compiled_by_default():
     job = *DENSE, "--training.seq_len=65536", "--parallelism.tensor_parallel_degree=4"
     job += ("--model.args.n_layers=8",)

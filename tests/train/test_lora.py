@@ -106,6 +106,7 @@ def start_off_zero(state):
             local.copy_(values[region] / 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets", "words"),
     [

@@ -23,8 +23,9 @@ from titanlite.models import resolve
 from titanlite.nn.config import ModelConfig
 from titanlite.ops.backends import pytorch_kernels, triton_obstacle
 from titanlite.ops.experts.grouped import ExpertTiling, sort_pairs
+from titanlite.ops.experts.grouped_matmuls import GroupedMatmuls
 from titanlite.ops.experts.routed import Matmuls
-from titanlite.ops.experts.torch_matmuls import TorchMatmuls
+from titanlite.ops.experts.rows import TorchRows
 from titanlite.ops.triton import launch
 from titanlite.ops.triton.experts import TritonMatmuls
 
@@ -65,12 +66,12 @@ def layer(shape: ModelConfig, tokens: int, device: torch.device) -> tuple[Expert
     # Outside training the sort adds no padding, which might hold NaN.
     order = sort_pairs(ids, experts, None, training=False)
     tiling = ExpertTiling(order, scores, x, shape.swiglu_limit, False, workspace)
-    pre, weighted = TorchMatmuls(tiling, "").up(x, w13, b13)
+    pre, weighted = GroupedMatmuls(tiling, TorchRows(tiling)).up(x, w13, b13)
     return tiling, [
         Case("up", hidden, dim, lambda m: m.up(x, w13, b13)),
         Case("down", dim, hidden, lambda m: m.down(weighted, w2.mT)),
         Case("down", dim, 2 * hidden, lambda m: m.down(pre, w13)),
-        Case("back", hidden, dim, lambda m: m.back(grad, w2, pre)),
+        Case("back", hidden, dim, lambda m: m.back(grad, w2, pre, b13)),
         Case("weight", hidden, dim, lambda m: m.weight_gradient(grad, weighted, True)),
         Case("weight", dim, 2 * hidden, lambda m: m.weight_gradient(grad, pre, False)),
     ]
@@ -129,7 +130,7 @@ def check_values(case: Case, matmuls: Matmuls, expected: Any) -> None:
 def tune(case: Case, tiling: ExpertTiling, tiles: list[Tile]) -> Tile | None:
     from triton.errors import TritonError
 
-    plain = TorchMatmuls(tiling, "")
+    plain = GroupedMatmuls(tiling, TorchRows(tiling))
     expected = case.call(plain)
     baseline = milliseconds(lambda: case.call(plain), tiling.tokens.device)
     print(f"{case.kernel} {case.n}x{case.k}: the PyTorch path takes {baseline:.3f} ms", flush=True)

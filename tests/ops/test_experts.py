@@ -159,6 +159,6 @@ def test_the_custom_ops_agree_with_their_schemas_and_fake_kernels(device):
         options = Options(1.0, capacity, 2**20, "grouped_mm", "", "", False, True)._asdict()
         torch.library.opcheck(experts_forward, args, options, test_utils=checks)
         out, pre, *order = experts_forward(*args, **options)
-        saved = [t.detach() for t in (x, ids, scores, w13, w2, b2, pre.nan_to_num(), *order)]
+        saved = [t.detach() for t in (x, ids, scores, w13, w2, b13, b2, pre.nan_to_num(), *order)]
         args = (out.detach(), saved, [], ["x", "scores", *ExpertWeights._fields])
         torch.library.opcheck(experts_backward, args, options, test_utils=checks)

@@ -37,6 +37,7 @@ ROUTINGS = {
     "absent": (ORDER[:, :TOP_K].where(ORDER[:, :TOP_K] > 0, EXPERTS), 280),
     "all_absent": (torch.full((TOKENS, TOP_K), EXPERTS), 8),
 }
+BACKENDS = ["triton", "grouped_triton"]
 TRITON = ["--kernels.experts=triton", "--kernels.loss=triton"]
 
 
@@ -61,9 +62,9 @@ def layer_inputs(device, ids, biased, dim=DIM, hidden=HIDDEN, experts=EXPERTS):
     return [x.detach().div(8).requires_grad_(), scores.detach().float().requires_grad_(), *rest]
 
 
-def compare_layer(tensors, ids, capacity, limit, workspace=2**24):
+def compare_layer(tensors, ids, capacity, limit, workspace=2**24, backend="triton"):
     ids = ids.to(tensors[0].device)
-    options = {"kernels": Kernels(workspace, "", "triton"), "limit": limit, "capacity": capacity}
+    options = {"kernels": Kernels(workspace, "", backend), "limit": limit, "capacity": capacity}
     with nan_in_fresh_memory():
         return assert_matches(
             lambda x, scores, *w: routed_experts(x, ids, scores, ExpertWeights(*w), **options),
@@ -72,10 +73,11 @@ def compare_layer(tensors, ids, capacity, limit, workspace=2**24):
         )
 
 
-def _experts(device, routing, clamped):
+def _experts(device, routing, clamped, backend):
     ids, capacity = ROUTINGS[routing]
     tensors = layer_inputs(device, ids, biased=clamped)
-    found = compare_layer(tensors, ids, capacity, 0.95 * clamped, 2**17 if clamped else 2**24)
+    workspace = 2**17 if clamped else 2**24
+    found = compare_layer(tensors, ids, capacity, 0.95 * clamped, workspace, backend)
     idle = [expert for expert in range(EXPERTS) if expert not in ids]
     assert not any(gradient[idle].any() for gradient in found[3:])
 
@@ -83,8 +85,9 @@ def _experts(device, routing, clamped):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("clamped", [False, True], ids=["plain", "biased_clamped_in_blocks"])
 @pytest.mark.parametrize("routing", ROUTINGS)
-def test_experts_match_the_reference_with_nan_in_all_padding(routing, clamped, device):
-    on_device(device, _experts, routing, clamped)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_experts_match_the_reference_with_nan_in_all_padding(backend, routing, clamped, device):
+    on_device(device, _experts, routing, clamped, backend)
 
 
 def _many_rows(device):

@@ -16,6 +16,18 @@ from titanlite.ops.experts import grouped
 from titanlite.ops.triton import launch
 from titanlite.ops.triton.experts import TritonMatmuls
 from titanlite.ops.triton.loss import cross_entropy
+from titanlite.ops.triton.rows import TritonRows, sum_present
+from titanlite.ops.triton.sort import sort_pairs
+
+ROW_KERNELS = [
+    "count",
+    "place",
+    "gather",
+    "gather_8_bits",
+    "activate",
+    "activate_backward",
+    "sum_present",
+]
 
 
 class Binary(NamedTuple):
@@ -83,9 +95,20 @@ def _run_every_kernel(shape, dtype, tokens, seen):
     found["down"], found["combine"] = seen[-2:]
     matmuls.down(pre, w13)
     found["input_gradient"] = seen[-2]
-    matmuls.back(x, w2, pre)
+    matmuls.back(x, w2, pre, None)
     matmuls.weight_gradient(x, weighted, token_side_first=True)
     matmuls.weight_gradient(x, pre, token_side_first=False)
     matmuls.bias_gradient(pre)
     names = "back", "w2_gradient", "w13_gradient", "bias_gradient"
-    return found | dict(zip(names, seen[-4:], strict=True))
+    found |= dict(zip(names, seen[-4:], strict=True))
+
+    ids = empty(tokens, shape.top_k, dtype=torch.int64)
+    bias = empty(experts, 2 * hidden) if shape.moe_bias else None
+    sort_pairs(ids, experts, None)
+    rows = TritonRows(work, ids)
+    rows.gather(x, work.all_rows)
+    rows.gather(empty(tokens, dim, dtype=torch.uint8), work.all_rows)
+    rows.activate(pre, bias)
+    rows.activate_backward(weighted, work.all_rows, pre, bias, pre, weighted)
+    sum_present(x, order.slots, empty(tokens, shape.top_k, dtype=torch.bool))
+    return found | dict(zip(ROW_KERNELS, seen[-len(ROW_KERNELS) :], strict=True))

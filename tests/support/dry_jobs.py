@@ -33,7 +33,7 @@ def assert_fast_kernels(run, card):
     assert kernels["attention"] == "flash"
     assert kernels["loss"] == ("torch" if kernels["loss_compiler"] else "triton")
     if record(run)["shape"]["num_experts"]:
-        assert kernels["experts"] == ("grouped_mm" if card in ("h100", "b200") else "triton")
+        assert kernels["experts"] == ("grouped_triton" if card in ("h100", "b200") else "triton")
 
 
 def assert_tuned(run, said):

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.jobs import FAMILIES
 from tests.support.runs import command
-from titanlite.ops.experts.torch_matmuls import TorchMatmuls
+from titanlite.ops.experts.grouped_matmuls import GroupedMatmuls
 from titanlite.tools import doctor
 
 
@@ -34,14 +34,14 @@ def test_the_doctor_passes_and_says_what_it_could_not_check():
 
 
 def test_the_doctor_exits_with_1_and_names_each_planted_fault():
-    bias_gradient, train_step = TorchMatmuls.bias_gradient, doctor.train_step
+    bias_gradient, train_step = GroupedMatmuls.bias_gradient, doctor.train_step
     steps = iter(range(100))
 
     def drifting_step(state, batch, lr, notes):
         return train_step(state, batch, lr * (1 + next(steps)), notes)
 
     with (
-        mock.patch.object(TorchMatmuls, "bias_gradient", lambda *args: -bias_gradient(*args)),
+        mock.patch.object(GroupedMatmuls, "bias_gradient", lambda *args: -bias_gradient(*args)),
         mock.patch.object(doctor, "train_step", drifting_step),
         mock.patch.object(doctor, "FAMILIES", {"llama3": doctor.FAMILIES["llama3"]}),
     ):

@@ -254,13 +254,13 @@ def test_a_compiled_block_under_tensor_parallelism_is_planned_with_its_normed_in
 @pytest.mark.parametrize(
     ("words", "compiled", "experts", "loss"),
     [
-        ("--gpu=h100 --compile.enable=None", ["model", "loss"], "grouped_mm", "torch"),
+        ("--gpu=h100 --compile.enable=None", ["model", "loss"], "grouped_triton", "torch"),
         ("--gpu=a100", [], "triton", "triton"),
         (
             "--compile.enable=None --parallelism.expert_parallel_degree=2 "
             "--parallelism.expert_dispatch=exact",
             [],
-            "grouped_mm",
+            "grouped_triton",
             "triton",
         ),
     ],

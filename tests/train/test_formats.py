@@ -159,7 +159,7 @@ def test_a_card_that_lacks_a_format_says_what_it_has(capability, recipe, message
         config = load_config(
             None, small(recipe, "--training.mixed_precision_param=bfloat16", *more)
         )
-        kernels._check_formats(config, world, Target(capability, torch.bfloat16))
+        kernels._check_formats(config, world, Target(capability, torch.bfloat16), "grouped_mm")
 
     with (
         mock.patch.object(torch.cuda, "get_device_capability", return_value=capability),

@@ -33,9 +33,10 @@ CUDA = torch.device("cuda")
 
 def plant(kernel_name, fault):
     """Let one kernel run as usual, and then call `fault` on its arguments."""
-    from titanlite.ops.triton import loss, matmul, sums
+    from titanlite.ops.triton import loss, matmul, row_kernels, sort, sums
 
-    module = next(module for module in (loss, matmul, sums) if hasattr(module, kernel_name))
+    modules = loss, matmul, row_kernels, sort, sums
+    module = next(module for module in modules if hasattr(module, kernel_name))
     kernel = getattr(module, kernel_name)
 
     class Wrong:
@@ -53,6 +54,11 @@ def _cannot_build(_):
     raise RuntimeError("out of resource: shared memory")
 
 
+def _spoil_sum_from_other_ranks(arguments):
+    if arguments["present"] is not None:
+        arguments["out"][-1] += 1
+
+
 FAULTS = {
     "forward": ("combine_kernel", lambda a: a["out"][-30:].zero_(), "the output"),
     "nan": ("up_kernel", lambda a: a["weighted"][1].fill_(torch.nan), "the output is off by nan"),
@@ -61,6 +67,11 @@ FAULTS = {
     "bias": ("bias_kernel", lambda a: a["out"].neg_(), "the gradient of b13"),
     "build": ("up_kernel", _cannot_build, "RuntimeError: out of resource"),
     "loss": ("cross_entropy_kernel", lambda a: a["grad"].mul_(0.9), "the gradient of x"),
+    "later_chunks": ("count_kernel", lambda a: a["counts"][:, 1:].zero_(), "sorted wrongly"),
+    "from_other_ranks": ("combine_kernel", _spoil_sum_from_other_ranks, "from other ranks"),
+    "gather": ("gather_kernel", lambda a: a["out"][5].zero_(), "the output"),
+    "activate": ("activate_kernel", lambda a: a["weighted"].mul_(1.1), "the output"),
+    "slopes": ("activate_backward_kernel", lambda a: a["grad_pre"].neg_(), "the gradient of x"),
 }
 
 
@@ -70,7 +81,8 @@ def _check(device, fault):
     checker = Checker(Sizes(dim=32, hidden=16, vocab_size=100), torch.device(device), dtype)
     with plant(kernel, spoil):
         op = "loss" if fault == "loss" else "experts"
-        return checker.problem(op, Kernels(2**24, "", "triton", "triton"))
+        backend = "grouped_triton" if fault in ("gather", "activate", "slopes") else "triton"
+        return checker.problem(op, Kernels(2**24, "", backend, "triton"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -132,9 +144,9 @@ def test_forcing_triton_where_it_cannot_run_is_an_error(tmp_path):
     [
         ((8, 0), torch.bfloat16, "triton", "sm_80"),
         ((8, 6), torch.bfloat16, "triton", "sm_89"),
-        ((9, 0), torch.bfloat16, "grouped_mm", "sm_90"),
+        ((9, 0), torch.bfloat16, "grouped_triton", "sm_90"),
         ((9, 0), torch.float32, "triton", "sm_90"),
-        ((10, 3), torch.bfloat16, "grouped_mm", "sm_100"),
+        ((10, 3), torch.bfloat16, "grouped_triton", "sm_100"),
         ((12, 0), torch.bfloat16, "triton", "sm_89"),
     ],
 )
@@ -175,7 +187,7 @@ def select(monkeypatch, capability, failing, *words):
     ("op", "names", "reference"),
     [
         ("attention", ["flash"], "matmul"),
-        ("experts", ["grouped_mm", "triton"], "reference"),
+        ("experts", ["grouped_triton", "grouped_mm", "triton"], "reference"),
         ("loss", ["torch", "triton"], "reference"),
     ],
 )
@@ -188,7 +200,7 @@ def test_a_reference_runs_only_on_request(monkeypatch, capability, op, names, re
 
 
 def test_a_kernel_that_is_wrong_only_when_compiled_runs_uncompiled(monkeypatch):
-    failing = ["experts: compiled grouped_mm"]
+    failing = ["experts: grouped_triton", "experts: compiled grouped_mm"]
     kernels = select(monkeypatch, (9, 0), failing, "--compile.enable", "--lora.rank=4")
     assert (kernels.experts, kernels.experts_compiler) == ("grouped_mm", "")
     assert kernels.loss_compiler == "inductor"

@@ -279,9 +279,10 @@ class Lora(Section):
 class KernelsConfig(Section):
     attention: Literal["auto", "matmul"] = "auto"
     """Auto is a fused kernel, except in fp32 on a GPU. Matmul is plain PyTorch, and slow."""
-    experts: Literal["auto", "grouped_mm", "triton", "reference"] = "auto"
-    """What runs the experts' matmuls. Auto is grouped_mm in bf16 on Hopper and Blackwell and on a
-    CPU, and triton on other GPUs. The reference runs every expert on every token."""
+    experts: Literal["auto", "grouped_triton", "grouped_mm", "triton", "reference"] = "auto"
+    """What runs the experts. grouped_triton puts Triton kernels around PyTorch's grouped_mm, and
+    is auto in bf16 on Hopper and Blackwell. Auto is triton on other GPUs, and grouped_mm on a CPU.
+    The reference runs every expert on every token."""
     loss: Literal["auto", "torch", "triton", "reference"] = "auto"
     """What turns logits into their gradient. Auto is triton on a GPU, unless the loss is compiled.
     The reference keeps all logits in fp32."""

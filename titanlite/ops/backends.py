@@ -48,10 +48,14 @@ class Backend:
     can_compile: bool = False
     """torch.compile can fuse its pointwise work."""
     has_lora_and_8_bits: bool = False
+    needs_triton: bool = False
 
 
 _GROUPED_MM = Backend(
     "experts", "grouped_mm", lambda on: True, can_compile=True, has_lora_and_8_bits=True
+)
+_GROUPED_TRITON = Backend(
+    "experts", "grouped_triton", lambda on: on.is_gpu, has_lora_and_8_bits=True, needs_triton=True
 )
 
 # Each op's backends are listed in order of preference.
@@ -64,11 +68,13 @@ BACKENDS = (
         lambda on: on.is_gpu and not on.has_flash_attention,
         is_reference=True,
     ),
+    replace(_GROUPED_TRITON, suits=lambda on: on.has_native_grouped_mm),
     replace(_GROUPED_MM, suits=lambda on: on.has_native_grouped_mm),
-    Backend("experts", "triton", lambda on: on.is_gpu),
+    Backend("experts", "triton", lambda on: on.is_gpu, needs_triton=True),
+    _GROUPED_TRITON,
     _GROUPED_MM,
     Backend("experts", "reference", lambda on: False, is_reference=True),
-    Backend("loss", "triton", lambda on: on.is_gpu),
+    Backend("loss", "triton", lambda on: on.is_gpu, needs_triton=True),
     Backend("loss", "torch", lambda on: True, can_compile=True),
     Backend("loss", "reference", lambda on: False, is_reference=True),
 )
@@ -76,6 +82,10 @@ BACKENDS = (
 
 def backend(op: str, name: str) -> Backend:
     return next(each for each in BACKENDS if (each.op, each.name) == (op, name))
+
+
+def needs_triton(op: str, name: str) -> bool:
+    return any(each.needs_triton for each in BACKENDS if (each.op, each.name) == (op, name))
 
 
 def reference_of(op: str) -> str:

@@ -18,7 +18,9 @@ from titanlite.errors import gist
 from titanlite.ops.attention.causal import attention, reference_attention
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
-from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
+from titanlite.ops.experts.grouped import sort_pairs
+from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts, sort_of
+from titanlite.ops.experts.rows import sum_present
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 from titanlite.ops.quant.formats import HIGH, Precision
 from titanlite.ops.quant.linear import quantized_linear
@@ -70,8 +72,10 @@ class Checker:
         checks = {"experts": self._experts, "attention": self._attention, "loss": self._loss}
         return _caught(lambda: checks[op](kernels))
 
-    def quantized_problem(self, recipe: str, grouped: bool) -> str | None:
-        """Check the card's scaled matmuls against their emulation.
+    def quantized_problem(
+        self, recipe: str, grouped: bool, experts: str = "grouped_mm"
+    ) -> str | None:
+        """Check the card's scaled matmuls against their emulation. `experts` is their backend.
 
         Without a GPU, check the emulation against high precision.
         """
@@ -87,18 +91,25 @@ class Checker:
             }
 
         def run(
-            precision: Precision, x: Tensor, w13: Tensor, scores: Any = None, w2: Any = None
+            precision: Precision,
+            backend: str,
+            x: Tensor,
+            w13: Tensor,
+            scores: Any = None,
+            w2: Any = None,
         ) -> Tensor:
             x, w13 = x.to(self.dtype), w13.to(self.dtype)
             if not grouped:
                 return quantized_linear(x, w13[0], precision) if precision.recipe else x @ w13[0].T
-            kernels = Kernels(workspace=2**18, attention="")
+            kernels = Kernels(workspace=2**18, attention="", experts=backend)
             weights = ExpertWeights(w13, w2.to(self.dtype))
             return routed_experts(x, ids, scores, weights, kernels=kernels, precision=precision)
 
         native = self.device.type == "cuda"
-        fast = functools.partial(run, Precision(recipe, emulate=not native))
-        plain = functools.partial(run, Precision(recipe, emulate=True) if native else HIGH)
+        fast = functools.partial(run, Precision(recipe, emulate=not native), experts)
+        plain = functools.partial(
+            run, Precision(recipe, emulate=True) if native else HIGH, "grouped_mm"
+        )
         tolerance = 0.05 if native else 0.15
         return _caught(lambda: self._compare(fast, plain, inputs, tolerance))
 
@@ -141,7 +152,26 @@ class Checker:
         ) -> Tensor:
             return reference_experts(x, ids, scores, w13, w2, b13, b2, limit)
 
-        return self._compare(fast, plain, inputs)
+        return self._sort(kernels) or self._compare(fast, plain, inputs) or self._sum(kernels)
+
+    def _sort(self, kernels: Kernels) -> str | None:
+        """A sort cuts its work in parts only with far more tokens than the reference could take."""
+        ids = self._uniform(10 * TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
+        found, wanted = (
+            sort(ids, EXPERTS, ids.numel()) for sort in (sort_of(kernels.experts), sort_pairs)
+        )
+        if (found.slots != wanted.slots).any() or (found.ends != wanted.ends).any():
+            return "the tokens are sorted wrongly"
+        return None
+
+    def _sum(self, kernels: Kernels) -> str | None:
+        """Check the sum of what comes back from other ranks. Whole numbers make it exact."""
+        rows, present = self._normal(TOKENS, self.sizes.dim).round(), self._uniform(TOKENS, 3) < 0.5
+        slots = (self._uniform(TOKENS, 3) * (TOKENS - 1)).int()
+        found = sum_present(rows, slots, present, kernels.experts)
+        if (found != (rows[slots] * present[..., None]).sum(1)).any():
+            return "the sum of the rows from other ranks is wrong"
+        return None
 
     def _attention(self, kernels: Kernels) -> str | None:
         seq, qk, v = TOKENS // 2, self.sizes.qk_width, self.sizes.v_width

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from titanlite.ops.experts.rows import sum_present
 from titanlite.parallel.collectives import ops as collectives
 
 
@@ -21,6 +21,8 @@ class Route(NamedTuple):
     sent: list[int]
     received: list[int]
     group: str
+    backend: str
+    """The experts', whose kernels also add up what comes back."""
 
 
 def start_all_to_all(rows: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
@@ -40,10 +42,16 @@ def exchange_sizes(sizes: Tensor, group: str) -> Tensor:
 
 @torch.library.custom_op("titanlite::bring_home", mutates_args=())
 def bring_home(
-    rows: Tensor, slots: Tensor, present: Tensor, sent: list[int], received: list[int], group: str
+    rows: Tensor,
+    slots: Tensor,
+    present: Tensor,
+    sent: list[int],
+    received: list[int],
+    group: str,
+    backend: str,
 ) -> Tensor:
     back = collectives.wait_tensor(start_all_to_all(rows, sent, received, group))
-    return F.embedding_bag(slots, back, mode="sum", per_sample_weights=present.to(back.dtype))
+    return sum_present(back, slots, present, backend)
 
 
 @bring_home.register_fake
@@ -64,7 +72,7 @@ class _Spread(torch.autograd.Function):
         rows = x.index_select(0, sources)
         if blank is not None:
             rows = rows.masked_fill(blank[:, None], 0)
-        sent, received, group = ctx.peers
+        sent, received, group, _backend = ctx.peers
         return start_all_to_all(rows, received, sent, group)
 
     @staticmethod
@@ -91,7 +99,7 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sent, received, group = ctx.peers
+        sent, received, group, _backend = ctx.peers
         rows = start_all_to_all(grad.index_select(0, *ctx.saved_tensors), received, sent, group)
         return _for_first_input(ctx, collectives.wait_tensor(rows))
 

@@ -85,7 +85,8 @@ class AllToAllDispatcher:
         else:
             sizes = torch.full_like(counts, max_rows)
             sent = received = [max_rows] * self.peers
-        route, blank = _route(wanted, sizes, sent, received, ids.shape[1], self.group)
+        places, blank = _lay_out(wanted, sizes, sent, not context.exact_dispatch, ids.shape[1])
+        route = Route(*places, sent, received, self.group, context.kernels.experts)
 
         # Ids travel as floats beside the scores, plus one, so that a blank row names no expert.
         choices = spread(torch.cat([scores, ids + 1], 1), route, blank)
@@ -103,14 +104,14 @@ class AllToAllDispatcher:
         return Dispatched(receive, lambda out: collect(out, route))
 
 
-def _route(
-    wanted: Tensor, sizes: Tensor, sent: list[int], received: list[int], top_k: int, group: str
-) -> tuple[Route, Tensor]:
-    """Lay out `sizes` rows for each peer. Also return which rows are only padding."""
+def _lay_out(
+    wanted: Tensor, sizes: Tensor, sent: list[int], is_static: bool, top_k: int
+) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
+    """Return a `Route`'s tensors for `sizes` rows to each peer, and which rows are only padding."""
     first_wanted, order = wanted.byte().sort(dim=1, descending=True, stable=True)
 
     def leading(table: Tensor) -> Tensor:
-        if sent is received:
+        if is_static:
             return table[:, : sent[0]].flatten()
         return torch.cat([row[:size] for row, size in zip(table, sent, strict=True)])
 
@@ -118,12 +119,5 @@ def _route(
     fits = wanted & (place < sizes[:, None])
     slots = (place + (sizes.cumsum(0) - sizes)[:, None]) * fits
     visited = fits.T.byte().argsort(dim=1, descending=True, stable=True)[:, :top_k]
-    route = Route(
-        leading(order).int(),
-        slots.T.gather(1, visited).int(),
-        fits.T.gather(1, visited),
-        sent,
-        received,
-        group,
-    )
-    return route, leading(first_wanted) == 0
+    places = leading(order).int(), slots.T.gather(1, visited).int(), fits.T.gather(1, visited)
+    return places, leading(first_wanted) == 0

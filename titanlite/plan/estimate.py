@@ -12,6 +12,7 @@ from titanlite.config import rules
 from titanlite.config.schema import Config
 from titanlite.errors import gist
 from titanlite.nn.decoder import meta_decoder
+from titanlite.ops.backends import OPS, needs_triton
 from titanlite.parallel.layout import Batching, Layout
 from titanlite.plan.cards import Card
 from titanlite.plan.counts import FLOPS, FLOPS_8, Transfer
@@ -142,7 +143,8 @@ def _estimate(job: Job, card: Card) -> Plan:
 
 def _with_installed_kernels(job: Job) -> Job:
     kernels = job.kernels
-    if "triton" in (kernels.experts, kernels.loss) and not importlib.util.find_spec("triton"):
+    uses_triton = any(needs_triton(op, getattr(kernels, op)) for op in OPS)
+    if uses_triton and not importlib.util.find_spec("triton"):
         log.warning("Triton is not installed, so PyTorch's kernels are planned. They need more.")
         return job.with_kernels(replace(kernels, experts="grouped_mm", loss="torch"))
     return job

@@ -15,7 +15,14 @@ from titanlite.config.schema import Config
 from titanlite.data.loader import Batch, to_microbatch
 from titanlite.metrics.records import versions
 from titanlite.models import FAMILIES
-from titanlite.ops.backends import OPS, Target, candidates, pytorch_kernels, triton_obstacle
+from titanlite.ops.backends import (
+    BACKENDS,
+    OPS,
+    Target,
+    candidates,
+    pytorch_kernels,
+    triton_obstacle,
+)
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.devices import capability_of
 from titanlite.ops.quant.formats import native_recipes
@@ -79,22 +86,23 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
     check: Check = functools.partial(_collectives, world)
     yield "collectives", check if world.layout.ranks > 1 else "run under torchrun for this"
     for op in OPS:
-        names = candidates(op, target)
-        for name in dict.fromkeys([*names, "matmul" if op == "attention" else "triton"]):
+        of_triton = [each.name for each in BACKENDS if each.op == op and each.needs_triton]
+        for name in dict.fromkeys([*candidates(op, target), *(of_triton or ["matmul"])]):
             kernels = pytorch_kernels(device, dtype).using(op, name)
-            obstacle = triton_obstacle(device) if name == "triton" else None
+            obstacle = triton_obstacle(device) if name in of_triton else None
             if obstacle:
                 yield f"{op}: {name}", obstacle
             else:
                 checker = Checker(Sizes(), device, dtype)
                 yield f"{op}: {name}", functools.partial(checker.problem, op, kernels)
+    experts = "grouped_triton" if target.is_gpu and not triton_obstacle(device) else "grouped_mm"
     for recipe, grouped in itertools.product(("tensorwise", "rowwise", "mxfp8"), (False, True)):
         name = f"{recipe} experts" if grouped else f"{recipe} linear"
         if not target.is_gpu:
             name += ", emulated"
         runs = device.type == "cpu" or recipe in native_recipes(device, grouped)
         checker = Checker(Sizes(), device, dtype)
-        check = functools.partial(checker.quantized_problem, recipe, grouped)
+        check = functools.partial(checker.quantized_problem, recipe, grouped, experts)
         yield name, check if runs else "this card lacks it"
     for family in (name for name, family in FAMILIES.items() if "tiny" in family.flavors):
         yield f"repeats bit for bit: {family}", functools.partial(_repeats, _config(family), world)

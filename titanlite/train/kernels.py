@@ -8,7 +8,7 @@ from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.nn.config import ModelConfig
 from titanlite.ops import backends
-from titanlite.ops.backends import Kernels, Target, triton_obstacle
+from titanlite.ops.backends import Kernels, Target, needs_triton, triton_obstacle
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.quant.formats import native_recipes
 from titanlite.parallel.mesh import World
@@ -39,7 +39,6 @@ def preferred_kernels(config: Config, model: ModelConfig, target: Target) -> Ker
 
 def checked_kernels(config: Config, model: ModelConfig, target: Target, world: World) -> Kernels:
     """Return, for each op, the first backend that passes its check on every rank."""
-    _check_formats(config, world, target)
     kernels = preferred_kernels(config, model, target)
     sizes = Sizes(
         dim=model.dim,
@@ -52,12 +51,14 @@ def checked_kernels(config: Config, model: ModelConfig, target: Target, world: W
     )
     checker = functools.partial(Checker, sizes, world.device, target.dtype)
     for op in ops_of(model):
-        if getattr(config.kernels, op) == "triton" and (obstacle := triton_obstacle(world.device)):
+        named = getattr(config.kernels, op)
+        if needs_triton(op, named) and (obstacle := triton_obstacle(world.device)):
             raise UserError(
-                f'kernels.{op} = "triton" cannot be used: {obstacle}. Set it to "auto".'
+                f'kernels.{op} = "{named}" cannot be used: {obstacle}. Set it to "auto".'
             )
         names = _in_order_of_preference(op, config, model, target)
         kernels = _first_that_passes(op, list(_attempts(op, names, kernels)), checker, world)
+    _check_formats(config, world, target, kernels.experts)
     if target.is_gpu:
         _warn_of_slow_kernels(kernels, config, model, target)
     return kernels
@@ -103,9 +104,9 @@ def _first_that_passes(
 ) -> Kernels:
     for index, (name, kernels) in enumerate(attempts):
         # On a CPU, PyTorch's paths are the very ones that the tests run.
-        if name == "reference" or (world.device.type != "cuda" and name != "triton"):
+        if name == "reference" or (world.device.type != "cuda" and not needs_triton(op, name)):
             return kernels
-        obstacle = triton_obstacle(world.device) if name == "triton" else None
+        obstacle = triton_obstacle(world.device) if needs_triton(op, name) else None
         # Every rank hears of every failure, so that all of them fall back together.
         problems = world.gather(obstacle or checker().problem(op, kernels))
         if not any(problems):
@@ -130,14 +131,15 @@ def _warn_of_slow_kernels(
 ) -> None:
     if kernels.attention == "matmul" and config.kernels.attention == "auto":
         log.warning("Flash attention has no float32, so attention runs as plain matmuls, slowly.")
-    if model.moe_layers and kernels.experts == "grouped_mm" and not target.has_native_grouped_mm:
+    is_grouped = kernels.experts in ("grouped_triton", "grouped_mm")
+    if model.moe_layers and is_grouped and not target.has_native_grouped_mm:
         log.warning(
             "The experts use grouped_mm, which waits for the host on this card and in this dtype. "
-            "The Triton kernels do not, but they have no LoRA and no 8-bit experts."
+            'kernels.experts = "triton" does not, but it has no LoRA and no 8-bit experts.'
         )
 
 
-def _check_formats(config: Config, world: World, target: Target) -> None:
+def _check_formats(config: Config, world: World, target: Target, backend: str) -> None:
     """An 8-bit format has no fallback: emulating it would only be slower than bf16."""
     if not target.is_gpu or config.quantize.emulate:
         return
@@ -153,7 +155,8 @@ def _check_formats(config: Config, world: World, target: Target) -> None:
             )
         if config.training.mixed_precision_param != "bfloat16":
             raise UserError(f'{recipe} needs training.mixed_precision_param = "bfloat16". {remedy}')
-        if why := Checker(Sizes(), world.device, target.dtype).quantized_problem(recipe, grouped):
+        checker = Checker(Sizes(), world.device, target.dtype)
+        if why := checker.quantized_problem(recipe, grouped, backend):
             raise UserError(f"{recipe} for {what} fails its check on this card: {why}. {remedy}")
 
     linear, experts = recipes(config.model.converters, config.quantize)

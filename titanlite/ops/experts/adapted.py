@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from titanlite.ops.experts import grouped
-from titanlite.ops.experts.torch_matmuls import EVERY, TorchMatmuls
+from titanlite.ops.experts.grouped_matmuls import EVERY, GroupedMatmuls
 
 
 class Adapters(NamedTuple):
@@ -21,8 +21,9 @@ class Adapters(NamedTuple):
 class AdaptedMatmuls:
     """The base's matmuls, quantised or not, plus the adapters' in high precision."""
 
-    def __init__(self, base: TorchMatmuls, adapters: Adapters) -> None:
-        self.base, self.plain, self.adapters = base, TorchMatmuls(base.tiling), adapters
+    def __init__(self, base: GroupedMatmuls, adapters: Adapters) -> None:
+        self.base, self.adapters = base, adapters
+        self.plain = GroupedMatmuls(base.tiling, base.row_ops)
         self.weight_gradient, self.bias_gradient = base.weight_gradient, base.bias_gradient
 
     def _to_rank(self, source: Tensor, weight: Tensor, by_token: bool) -> Tensor:
@@ -42,10 +43,12 @@ class AdaptedMatmuls:
         out = self.base.down(rows, weight)
         return out.add_(self.plain.down(self._to_rank(rows, first, by_token=False), second))
 
-    def back(self, grad: Tensor, w2: Tensor, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def back(
+        self, grad: Tensor, w2: Tensor, pre: Tensor, b13: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         low_rank = self._to_rank(grad, self.adapters.b2, by_token=True)
         extra = self.plain.multiplier(low_rank, self.adapters.a2, by_token=False)
-        return self.base.back(grad, w2, pre, extra)
+        return self.base.back(grad, w2, pre, b13, extra)
 
     def adapter_gradients(
         self, x: Tensor, grad: Tensor, grad_pre: Tensor, weighted: Tensor

@@ -1,5 +1,6 @@
 """Token-expert pairs sorted by expert, and the grouped matmuls over them. All shapes are static."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -100,16 +101,29 @@ class ExpertTiling:
         align: int = 1,
     ) -> None:
         self.order, self.limit, self.padded = order, limit, padded
-        self.tokens = order.pairs // scores.shape[1]
-        self.scores = scores.flatten().index_select(0, order.pairs)
-        rows, dim, size = len(order.pairs), like.shape[1], like.itemsize
-        self.row_blocks = blocks(rows, dim * size, workspace, align)
-        self.dim, self.size, self.workspace, self.align = dim, size, workspace, align
+        self.pair_scores, self.top_k = scores.contiguous().flatten(), scores.shape[1]
+        self.dim, self.dtype, self.size = like.shape[1], like.dtype, like.itemsize
+        self.workspace, self.align = workspace, align
+        rows = len(order.pairs)
+        self.all_rows = slice(0, rows)
+        self.row_blocks = blocks(rows, self.dim * self.size, workspace, align)
         self.column_blocks = self.columns_of(rows)
-        row = torch.arange(rows, device=like.device, dtype=torch.int32)
-        self.is_padding = order.slots.flatten().index_select(0, order.pairs) != row
-        self.is_padding |= row >= order.ends[-1]
-        self.scores.masked_fill_(self.is_padding, 0)
+
+    # Some kernels work these three out as they go, so they are made only on demand.
+    @functools.cached_property
+    def tokens(self) -> Tensor:
+        return self.order.pairs // self.top_k
+
+    @functools.cached_property
+    def scores(self) -> Tensor:
+        return self.pair_scores.index_select(0, self.order.pairs).masked_fill_(self.is_padding, 0)
+
+    @functools.cached_property
+    def is_padding(self) -> Tensor:
+        """Whether each row is padding or blank."""
+        pairs, slots, ends = self.order
+        row = torch.arange(len(pairs), device=pairs.device, dtype=torch.int32)
+        return (slots.flatten().index_select(0, pairs) != row) | (row >= ends[-1])
 
     def columns_of(self, rows: int) -> list[slice]:
         """Cut dim so that a block of this many rows fits the workspace."""

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from titanlite import torch_private
 from titanlite.ops.experts.grouped import ExpertTiling
-from titanlite.ops.experts.torch_matmuls import Multiply, TorchMatmuls
+from titanlite.ops.experts.grouped_matmuls import GroupedMatmuls, Multiply
+from titanlite.ops.experts.rows import RowOps
 from titanlite.ops.quant.formats import (
     E4M3,
     Precision,
@@ -35,9 +36,9 @@ def _one_scale(x: Tensor, amax: Tensor) -> Quantized:
     return to_fp8(x, fp8_scale(amax, E4M3, power_of_two=False).expand(*x.shape[:-1], 1))
 
 
-class QuantizedMatmuls(TorchMatmuls):
-    def __init__(self, tiling: ExpertTiling, compiler: str, precision: Precision) -> None:
-        super().__init__(tiling, compiler)
+class QuantizedMatmuls(GroupedMatmuls):
+    def __init__(self, tiling: ExpertTiling, row_ops: RowOps, precision: Precision) -> None:
+        super().__init__(tiling, row_ops)
         self.recipe, self.emulate = precision
         self.mx = precision.recipe == "mxfp8"
 
@@ -52,10 +53,11 @@ class QuantizedMatmuls(TorchMatmuls):
             left, right = quantize(source, self.recipe), quantize(weight.mT, self.recipe)
 
         def multiply(rows: slice, columns: slice) -> Tensor:
-            parts = (left.data.view(torch.uint8), left.scale)
-            data, scale = (
-                t.index_select(0, self.tiling.tokens[rows]) if by_token else t[rows] for t in parts
-            )
+            if by_token:
+                data = self.row_ops.gather(left.data.view(torch.uint8), rows)
+                scale = left.scale.index_select(0, self.tiling.tokens[rows])
+            else:
+                data, scale = left.data.view(torch.uint8)[rows], left.scale[rows]
             a = Quantized(data.view(E4M3), scale)
             b = Quantized(right.data[:, columns].contiguous(), right.scale[:, columns].contiguous())
             ends = self.tiling.order.ends_within(rows)
@@ -85,7 +87,7 @@ class QuantizedMatmuls(TorchMatmuls):
 
         def multiply(columns: slice) -> Tensor:
             gathered = self._quantize_columns(
-                self._zero_padding(by_token[:, columns].index_select(0, tiling.tokens)), amax
+                self._zero_padding(self.row_ops.gather(by_token[:, columns], tiling.all_rows)), amax
             )
             a, b = (gathered, shared) if token_side_first else (shared, gathered)
             if self.emulate:
@@ -108,7 +110,7 @@ class QuantizedMatmuls(TorchMatmuls):
 
     def _local_amax(self, tokens: Tensor) -> Tensor:
         """Return the amax of the tokens with an expert here. The rest only fill a dispatch buffer."""
-        absent = (self.tiling.order.slots == len(self.tiling.tokens) - 1).all(1)
+        absent = (self.tiling.order.slots == len(self.tiling.order.pairs) - 1).all(1)
         return tokens.abs().amax(1).masked_fill(absent, 0).amax()
 
     @functools.cached_property
@@ -116,7 +118,7 @@ class QuantizedMatmuls(TorchMatmuls):
         """The expert of each aligned run of rows. Runs past the end, all zero, go to the last."""
         ends, align = self.tiling.order.ends, alignment(self.recipe)
         starts = torch.arange(
-            0, len(self.tiling.tokens), align, device=ends.device, dtype=ends.dtype
+            0, len(self.tiling.order.pairs), align, device=ends.device, dtype=ends.dtype
         )
         return torch.searchsorted(ends, starts, right=True).clamp(max=len(ends) - 1)
 

@@ -5,32 +5,39 @@ matmul. A [tokens x top-k, dim] tensor exists only in blocks of `workspace` byte
 what a matmul does not contract, rows or columns of dim, so nothing is accumulated across them.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from titanlite.ops.backends import Kernels
+from titanlite.ops.backends import Kernels, needs_triton
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.adapted import AdaptedMatmuls, Adapters
 from titanlite.ops.experts.grouped import ExpertTiling, Sorted
+from titanlite.ops.experts.grouped_matmuls import GroupedMatmuls
 from titanlite.ops.experts.quantized import QuantizedMatmuls, alignment
-from titanlite.ops.experts.torch_matmuls import TorchMatmuls
+from titanlite.ops.experts.rows import RowOps, TorchRows
 from titanlite.ops.quant.formats import HIGH, Precision
-from titanlite.ops.swiglu import reference_swiglu, weighted_activation
+from titanlite.ops.swiglu import reference_swiglu
 
 
 class Matmuls(Protocol):
     """The heavy steps. Rows are token-expert pairs, sorted by expert."""
 
     def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return each row's pre-activation, and its activation times its score."""
+        """Return each row's pre-activation, and its activation times its score.
+
+        Whether the bias is in the pre-activation is a matter between this and `back`.
+        """
 
     def down(self, rows: Tensor, weight: Tensor) -> Tensor:
         """Multiply each row by its expert's [width, dim] weight, and sum each token's rows."""
 
-    def back(self, grad: Tensor, w2: Tensor, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def back(
+        self, grad: Tensor, w2: Tensor, pre: Tensor, b13: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the gradients of the pre-activation and of each row's score, and `up`'s second result.
 
         The score's gradient is the product of the activation with `grad @ w2`, so it does not need
@@ -95,7 +102,7 @@ def routed_experts(
     if precision.recipe and capacity is None:
         capacity = ids.numel()
     return experts_forward(
-        x,
+        x.contiguous(),
         ids,
         scores,
         *weights,
@@ -137,16 +144,38 @@ def _tiling(order: Sorted, scores: Tensor, like: Tensor, options: Options) -> Ex
     return ExpertTiling(order, scores, like, options.limit, padded, options.workspace, align)
 
 
-def _matmuls(tiling: ExpertTiling, adapters: list[Tensor], options: Options) -> Matmuls:
+def sort_of(backend: str) -> Callable[..., Sorted]:
+    if needs_triton("experts", backend):
+        from titanlite.ops.triton.sort import sort_pairs
+
+        return sort_pairs
+    return grouped.sort_pairs
+
+
+def _row_ops(tiling: ExpertTiling, ids: Tensor, options: Options) -> RowOps:
+    if options.backend == "grouped_triton":
+        from titanlite.ops.triton.rows import TritonRows
+
+        return TritonRows(tiling, ids)
+    return TorchRows(tiling, options.compiler)
+
+
+def _matmuls(
+    tiling: ExpertTiling,
+    ids: Tensor,
+    adapters: list[Tensor],
+    options: Options,
+    reused: Tensor | None = None,
+) -> Matmuls:
     if options.backend == "triton":
         from titanlite.ops.triton.experts import TritonMatmuls
 
         assert not options.recipe and not adapters
         return TritonMatmuls(tiling)
-    base = TorchMatmuls(tiling, options.compiler)
+    row_ops = _row_ops(tiling, ids, options)
+    base = GroupedMatmuls(tiling, row_ops, reused)
     if options.recipe:
-        precision = Precision(options.recipe, options.emulate)
-        base = QuantizedMatmuls(tiling, options.compiler, precision)
+        base = QuantizedMatmuls(tiling, row_ops, Precision(options.recipe, options.emulate))
     return AdaptedMatmuls(base, Adapters(*adapters)) if adapters else base
 
 
@@ -175,8 +204,8 @@ def experts_forward(
     """Return the output, and then what backward needs: the pre-activation and the sort."""
     options = Options(**keywords)
     align = alignment(options.recipe)
-    order = grouped.sort_pairs(ids, len(w13), options.capacity, align, options.training)
-    matmuls = _matmuls(_tiling(order, scores, x, options), adapters, options)
+    order = sort_of(options.backend)(ids, len(w13), options.capacity, align, options.training)
+    matmuls = _matmuls(_tiling(order, scores, x, options), ids, adapters, options)
     pre, weighted = matmuls.up(x, w13, b13)
     out = matmuls.down(weighted, w2.mT)
     if b2 is not None:
@@ -201,6 +230,7 @@ class Saved(NamedTuple):
     scores: Tensor
     w13: Tensor
     w2: Tensor
+    b13: Tensor | None
     b2: Tensor | None
     pre: Tensor
     pairs: Tensor
@@ -219,13 +249,10 @@ def experts_backward(
 ) -> list[Tensor]:
     """Return the gradients that `wanted` names, and then the adapters'."""
     options = Options(**keywords)
-    x, ids, scores, w13, w2, b2, pre, pairs, slots, ends = Saved(*saved)
+    x, ids, scores, w13, w2, b13, b2, pre, pairs, slots, ends = Saved(*saved)
     tiling = _tiling(Sorted(pairs, slots, ends), scores, grad, options)
-    matmuls = _matmuls(tiling, adapters, options)
-    if adapters or not {"w2", "b2"}.issuperset(wanted):
-        grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre)
-    else:
-        weighted = weighted_activation(pre, tiling.scores[:, None], options.limit)
+    matmuls = _matmuls(tiling, ids, adapters, options, reused=grad if "w2" in wanted else None)
+    grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre, b13)
     found, of_adapters = {}, []
     if isinstance(matmuls, AdaptedMatmuls) and x is not None:
         of_adapters = list(matmuls.adapter_gradients(x, grad, grad_pre, weighted))
@@ -265,7 +292,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: A
     ctx.wanted = [name for name, t in tensors if t is not None and t.requires_grad]
     ctx.options = keyword_only_inputs
     x = x if w13.requires_grad or adapters else None
-    ctx.save_for_backward(*Saved(x, ids, scores, w13, w2, b2, *for_backward), *adapters)
+    ctx.save_for_backward(*Saved(x, ids, scores, w13, w2, b13, b2, *for_backward), *adapters)
     ctx.mark_non_differentiable(*for_backward)
     ctx.set_materialize_grads(False)
 

@@ -4,24 +4,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from titanlite.ops.experts.grouped import ExpertTiling
 from titanlite.ops.triton import launch, matmul, sums
-
-LANES = 256
-"""Up to this many experts share one binary, so the start-up check runs the one that trains."""
+from titanlite.ops.triton.rows import combine
 
 
 class TritonMatmuls:
     def __init__(self, tiling: ExpertTiling) -> None:
         self.tiling = tiling
-        self.ends, self.rows = tiling.order.ends, len(tiling.tokens)
+        self.ends, self.rows = tiling.order.ends, len(tiling.order.pairs)
 
     def _by_rows(self, kernel: Any, arguments: tuple[Any, ...], n: int, **constants: Any) -> None:
         experts = len(self.ends)
         grid = (cdiv(self.rows, constants["BM"]) + experts) * cdiv(n, constants["BN"])
-        lanes = max(LANES, next_power_of_2(experts))
+        lanes = launch.lanes(experts)
         launch.run(kernel, (grid,), (*arguments, experts), {"LANES": lanes, **constants})
 
     def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -46,27 +44,22 @@ class TritonMatmuls:
         return pre, weighted
 
     def down(self, rows: Tensor, weight: Tensor) -> Tensor:
-        slots = self.tiling.order.slots.contiguous()
         _, k, dim = weight.shape
-        out = rows.new_empty(len(slots), dim)
         strides = dict(zip(("EXPERT_STRIDE", "K_STRIDE", "N_STRIDE"), weight.stride(), strict=True))
         tiles = launch.tile("down", dim, k, rows)
-        tokens_each = 128 if rows.is_cpu else 4  # The interpreter is faster with fewer programs.
-        for columns in self.tiling.column_blocks:
+
+        def multiply(columns: slice) -> Tensor:
             n = columns.stop - columns.start
             products = rows.new_empty(self.rows, n)
             arguments = rows, weight[..., columns], self.ends, products, n // 8
             self._by_rows(matmul.down_kernel, arguments, n, K=k, **strides, **tiles)
-            launch.run(
-                sums.combine_kernel,
-                (cdiv(len(slots), tokens_each), cdiv(n, 256)),
-                (products, slots, self.ends, out[:, columns], len(slots), n // 8, len(self.ends)),
-                {"OUT_STRIDE": dim, "TOP_K": slots.shape[1], "BM": tokens_each, "BN": 256},
-            )
-            del products, arguments
-        return out
+            return products
 
-    def back(self, grad: Tensor, w2: Tensor, pre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return combine(self.tiling, multiply)
+
+    def back(
+        self, grad: Tensor, w2: Tensor, pre: Tensor, b13: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         tiling = self.tiling
         _, dim, hidden = w2.shape
         tiles = launch.tile("back", hidden, dim, grad)

@@ -36,6 +36,16 @@ def table() -> dict[str, dict[str, dict[str, list[int]]]]:
     return json.loads(TABLE.read_text())
 
 
+def lanes(experts: int) -> int:
+    """Up to 256 experts share one binary, so the start-up check runs the one that trains."""
+    return max(256, 1 << (experts - 1).bit_length())
+
+
+def row_tile(rows: int, columns: int, like: torch.Tensor) -> dict[str, int]:
+    """Return a tile for a kernel with no matmul. The interpreter is faster with fewer programs."""
+    return {"BM": 128 if like.is_cpu else rows, "BN": columns}
+
+
 def tile(kernel: str, n: int, k: int, like: torch.Tensor) -> dict[str, int]:
     """Return the entry for this shape, written "NxK", or else the kernel's default."""
     arch = architecture(like.device)

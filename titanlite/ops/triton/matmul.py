@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from titanlite.ops import swiglu
 from titanlite.ops.triton.loops import loaded_range
+from titanlite.ops.triton.swiglu import activation, activation_backward
 
-ALPHA = tl.constexpr(swiglu.ALPHA)
 BAND = tl.constexpr(8)
 """Programs go down this many row tiles before moving across, so that they share weights in L2."""
 
@@ -85,18 +84,6 @@ def _quarters(tile: tl.tensor):
     return first, second, third, fourth
 
 
-@triton.jit
-def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr):
-    """Return the three factors of SwiGLU: gate, sigmoid and up. The clamps let a NaN through."""
-    if LIMIT > 0:
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
-        sigmoid = tl.sigmoid(gate * ALPHA)
-    else:
-        sigmoid = tl.sigmoid(gate)
-    return gate, sigmoid, up
-
-
 @triton.jit(do_not_specialize=["experts"])
 def up_kernel(
     x: tl.tensor,
@@ -146,8 +133,8 @@ def up_kernel(
         g, u = g.to(pre.dtype.element_ty), u.to(pre.dtype.element_ty)
         tl.store(pre + row * 2 * N + column, g, mask=inside)
         tl.store(pre + row * 2 * N + N + column, u, mask=inside)
-        g, sigmoid, u = _factors(g.to(tl.float32), u.to(tl.float32), LIMIT)
-        tl.store(weighted + row * N + column, g * sigmoid * u * score, mask=inside)
+        value = activation(g.to(tl.float32), u.to(tl.float32), LIMIT)
+        tl.store(weighted + row * N + column, value * score, mask=inside)
 
 
 @triton.jit(do_not_specialize=["eights", "experts"])
@@ -235,17 +222,9 @@ def back_kernel(
         at = row[:, None] * 2 * N + column
         gate = tl.load(pre + at, mask=inside, other=0.0).to(tl.float32)
         up = tl.load(pre + at + N, mask=inside, other=0.0).to(tl.float32)
-        g, sigmoid, u = _factors(gate, up, LIMIT)
-        activation = g * sigmoid * u
-        tl.store(weighted + row[:, None] * N + column, activation * score, mask=inside)
-        grad_score += tl.sum(quarters[i] * activation, 1)
-
-        back = quarters[i] * score * sigmoid
-        if LIMIT > 0:
-            grad_gate = tl.where(gate > LIMIT, 0.0, back * u * (1 + g * ALPHA * (1 - sigmoid)))
-            grad_up = tl.where(tl.abs(up) > LIMIT, 0.0, back * g)
-        else:
-            grad_gate, grad_up = back * u * (1 + g * (1 - sigmoid)), back * g
+        value, grad_gate, grad_up = activation_backward(quarters[i] * score, gate, up, LIMIT)
+        tl.store(weighted + row[:, None] * N + column, value * score, mask=inside)
+        grad_score += tl.sum(quarters[i] * value, 1)
         tl.store(grad_pre + at, grad_gate, mask=inside)
         tl.store(grad_pre + at + N, grad_up, mask=inside)
     tl.store(grad_scores + row * tl.cdiv(N, BN) + column_tile, grad_score, mask=rows < stop)

@@ -10,6 +10,7 @@ from titanlite.ops.triton.loops import loaded_range
 def combine_kernel(
     rows: tl.tensor,
     slots: tl.tensor,
+    present: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -20,16 +21,22 @@ def combine_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ):
-    """Sum token t's rows, which already carry their scores, into out[t]. Padding is not read."""
+    """Sum token t's rows, which already carry their scores, into out[t].
+
+    It reads only the slots that are `present`, or without that, those before the last of `ends`.
+    """
     width = eights * 8
     token = (tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
     columns = (tl.program_id(1) * BN + tl.arange(0, BN))[None, :]
     inside = (token < tokens) & (columns < width)
-    used = tl.load(ends + experts - 1)
     total = tl.zeros((BM, BN), tl.float32)
     for k in tl.static_range(TOP_K):
         slot = tl.load(slots + token * TOP_K + k, mask=token < tokens, other=0).to(tl.int64)
-        row = tl.load(rows + slot * width + columns, mask=inside & (slot < used), other=0.0)
+        if present is None:
+            is_read = slot < tl.load(ends + experts - 1)
+        else:
+            is_read = tl.load(present + token * TOP_K + k, mask=token < tokens, other=0) != 0
+        row = tl.load(rows + slot * width + columns, mask=inside & is_read, other=0.0)
         total += row.to(tl.float32)
     tl.store(out + token * OUT_STRIDE + columns, total, mask=inside)
 

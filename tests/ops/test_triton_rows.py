@@ -1,0 +1,107 @@
+"""The kernels around the experts' matmuls, each alone. test_triton.py has the whole layer."""
+
+import pytest
+import torch
+
+from tests.support.devices import DEVICES, normal
+from tests.support.interpreter import on_device
+from tests.support.jobs import relative_gap
+from titanlite.ops.backends import Kernels
+from titanlite.ops.experts import grouped
+from titanlite.ops.experts.adapted import Adapters
+from titanlite.ops.experts.routed import ExpertWeights, routed_experts, sort_of
+from titanlite.ops.experts.rows import sum_present
+from titanlite.ops.quant.formats import Precision
+
+pytest.importorskip("triton")
+
+
+def random_ids(device, tokens, top_k, choices):
+    draws = torch.randint(len(choices), (tokens, top_k), generator=torch.Generator().manual_seed(0))
+    return torch.tensor(choices)[draws].to(device)
+
+
+def _sort_on_paper(device):
+    # Expert 1 is idle and gets the blank row 2. The id 3 is absent, and points at the last row.
+    ids = torch.tensor([[2, 0], [3, 2], [0, 2]], device=device)
+    pairs, slots, ends = sort_of("triton")(ids, 3, 5)
+    assert (slots.tolist(), ends.tolist()) == ([[3, 0], [8, 4], [1, 5]], [2, 3, 6])
+    assert pairs[[0, 1, 3, 4, 5]].tolist() == [1, 4, 0, 3, 5]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_sort_gives_the_order_worked_out_on_paper(device):
+    on_device(device, _sort_on_paper)
+
+
+def _sort(device, choices, capacity, align, training):
+    ids = random_ids(device, 1501, 3, choices)
+    found = sort_of("triton")(ids, 4, capacity, align, training)
+    wanted = grouped.sort_pairs(ids, 4, capacity, align, training)
+    assert torch.equal(found.slots, wanted.slots)
+    assert torch.equal(found.ends, wanted.ends)
+    assert found.pairs.shape == wanted.pairs.shape
+    real = wanted.slots[wanted.slots < wanted.ends[-1]]
+    assert torch.equal(found.pairs[real], wanted.pairs[real])
+    assert 0 <= found.pairs.min() <= found.pairs.max() < ids.numel()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("choices", "capacity", "align", "training"),
+    [
+        pytest.param([0, 1, 2, 3], None, 1, True, id="spread"),
+        pytest.param([2], None, 1, True, id="all on one"),
+        pytest.param([0, 3], None, 1, False, id="idle, in inference"),
+        pytest.param([0, 2, 4], 3500, 16, True, id="absent and aligned"),
+        pytest.param([0, 2, 3, 4], 1500, 1, True, id="overflow"),
+        pytest.param([0, 2, 3, 4], 1500, 128, True, id="overflow, aligned"),
+        pytest.param([4], 8, 1, True, id="all absent"),
+    ],
+)
+def test_the_sort_equals_pytorchs_over_several_chunks(choices, capacity, align, training, device):
+    on_device(device, _sort, choices, capacity, align, training)
+
+
+def _sum(device):
+    rows = torch.arange(8.0, device=device) * torch.tensor([[torch.nan], [1], [10]], device=device)
+    slots = torch.tensor([[1, 2], [0, 2], [0, 0]], dtype=torch.int32, device=device)
+    out = sum_present(rows, slots, slots > 0, "triton")
+    assert out.tolist() == [[factor * column for column in range(8)] for factor in (11, 10, 0)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_sum_from_other_ranks_reads_only_the_slots_that_are_present(device):
+    on_device(device, _sum)
+
+
+def _variant(device, recipe, rank):
+    experts, dim, hidden = 3, 128, 128
+    ids = random_ids(device, 70, 1, [0, 2, experts])
+    sizes = [(2 * hidden, dim), (dim, hidden), (2 * hidden,), (dim,)]
+    sizes += [(rank, dim), (2 * hidden, rank), (rank, hidden), (dim, rank)] if rank else []
+    drawn = normal(device, (len(ids), dim), ids.shape, *((experts, *size) for size in sizes))
+    x, scores, *weights = (t.detach() / 4 for t in drawn)
+    tensors = [t.requires_grad_() for t in (x, scores.float(), *weights)]
+    options = {"capacity": len(ids), "precision": Precision(recipe, emulate=True)}
+    options["adapters"] = Adapters(*weights[4:]) if rank else None
+
+    def run(backend):
+        kernels = Kernels(2**24, "", backend)
+        out = routed_experts(
+            x, ids, tensors[1], ExpertWeights(*weights[:4]), kernels=kernels, **options
+        )
+        return out, *torch.autograd.grad(out, tensors, x.detach())
+
+    # In bf16 the two round in different places, and 8 bits magnify that.
+    tolerance = 1e-4 if device == "cpu" else 0.08 if recipe else 0.02
+    for found, wanted in zip(run("grouped_triton"), run("grouped_mm"), strict=True):
+        assert relative_gap(found.float(), wanted.float()) < tolerance
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("recipe", "rank"), [("", 8), ("tensorwise", 0), ("rowwise", 8), ("mxfp8", 0)]
+)
+def test_lora_and_8_bits_match_pytorchs_path(recipe, rank, device):
+    on_device(device, _variant, recipe, rank)

@@ -1,0 +1,99 @@
+"""The work between the experts' matmuls, as one pass over memory for each step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from titanlite.ops.experts.grouped import ExpertTiling
+from titanlite.ops.triton import launch, row_kernels, sums
+
+
+class TritonRows:
+    """It leaves the bias out of the pre-activation, which it therefore never writes."""
+
+    def __init__(self, tiling: ExpertTiling, ids: Tensor) -> None:
+        self.tiling = tiling
+        pairs, slots, ends = tiling.order
+        self.routing = pairs, slots.contiguous(), tiling.pair_scores, ids.contiguous(), ends
+        self.experts = len(ends)
+
+    def gather(self, by_token: Tensor, rows: slice) -> Tensor:
+        assert by_token.stride(1) == 1
+        order, width = self.tiling.order, by_token.shape[1]
+        out = by_token.new_empty(rows.stop - rows.start, width)
+        tile = launch.row_tile(8, 512 // out.itemsize, out)
+        tensors = by_token, order.pairs, order.ends, out
+        sizes = rows.start, rows.stop, self.tiling.top_k, self.experts, width, by_token.stride(0)
+        grid = cdiv(len(out), tile["BM"]), cdiv(width, tile["BN"])
+        launch.run(row_kernels.gather_kernel, grid, (*tensors, *sizes), tile)
+        return out
+
+    def activate(self, pre: Tensor, bias: Tensor | None) -> Tensor:
+        weighted = pre.new_empty(len(pre), pre.shape[1] // 2)
+        tile = launch.row_tile(8, 128, pre)
+        launch.run(
+            row_kernels.activate_kernel,
+            (cdiv(len(pre), tile["BM"]),),
+            (*_contiguous(pre, bias), *self.routing, weighted, len(pre), self.experts),
+            {"N": weighted.shape[1], "LIMIT": self.tiling.limit, **tile},
+        )
+        return weighted
+
+    def activate_backward(
+        self,
+        grad: Tensor,
+        rows: slice,
+        pre: Tensor,
+        bias: Tensor | None,
+        grad_pre: Tensor,
+        weighted: Tensor,
+    ) -> Tensor:
+        grad_scores = grad.new_empty(len(grad), dtype=torch.float32)
+        inputs, results = _contiguous(grad, pre, bias), (grad_pre, weighted, grad_scores)
+        tile = launch.row_tile(8, 128, pre)
+        launch.run(
+            row_kernels.activate_backward_kernel,
+            (cdiv(len(grad), tile["BM"]),),
+            (*inputs, *self.routing, *results, rows.start, rows.stop, self.experts),
+            {"N": weighted.shape[1], "LIMIT": self.tiling.limit, **tile},
+        )
+        return grad_scores
+
+    def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
+        return combine(self.tiling, product)
+
+
+def combine(tiling: ExpertTiling, product: Callable[[slice], Tensor]) -> Tensor:
+    """Sum each token's rows, one block of columns at a time, straight into the result."""
+    slots = tiling.order.slots
+    out = slots.new_empty(len(slots), tiling.dim, dtype=tiling.dtype)
+    for columns in tiling.column_blocks:
+        _sum_into(out[:, columns], product(columns), slots, None, tiling.order.ends)
+    return out
+
+
+def sum_present(rows: Tensor, slots: Tensor, present: Tensor) -> Tensor:
+    out = rows.new_empty(len(slots), rows.shape[1])
+    _sum_into(out, rows, slots, present, None)
+    return out
+
+
+def _sum_into(
+    out: Tensor, rows: Tensor, slots: Tensor, present: Tensor | None, ends: Tensor | None
+) -> None:
+    tokens, width = out.shape
+    assert width % 8 == 0
+    tile = launch.row_tile(4, 256, out)
+    sizes = tokens, width // 8, 0 if ends is None else len(ends)
+    launch.run(
+        sums.combine_kernel,
+        (cdiv(tokens, tile["BM"]), cdiv(width, tile["BN"])),
+        (*_contiguous(rows, slots, present), ends, out, *sizes),
+        {"OUT_STRIDE": out.stride(0), "TOP_K": slots.shape[1], **tile},
+    )
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if each is None else each.contiguous() for each in tensors]

@@ -88,8 +88,9 @@ def bytes_moved(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: 
     read, written = [], []
     for position, argument in enumerate(arguments):
         value = given.get(argument.name)
-        # Fused Adam declares that it writes the gradients, but does so only under a loss scaler.
-        if argument.alias_info and argument.alias_info.is_write and argument.name != "grads":
+        # Fused Adam declares that it writes the gradients, but does so only if it scales them.
+        is_spared = argument.name == "grads" and given.get("grad_scale") is None
+        if argument.alias_info and argument.alias_info.is_write and not is_spared:
             written.append(value)
         if not argument.is_out and not (position == 0 and name in FILLS | OVERWRITES):
             read.append(value)

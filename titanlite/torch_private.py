@@ -21,6 +21,7 @@ from torch.utils import _python_dispatch
 # Kernels
 
 aten = torch.ops.aten
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm
@@ -32,6 +33,8 @@ cpu_flash_forward = aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
 cuda_flash_forward = aten._flash_attention_forward
 cuda_flash_backward = aten._flash_attention_backward
+cudnn_attention_forward = aten._scaled_dot_product_cudnn_attention
+cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward
 SDPA_OPS = (
     cpu_flash_forward.default,
     aten._scaled_dot_product_flash_attention.default,
@@ -56,6 +59,17 @@ def saved_tensors_hooks_in_effect() -> tuple[Callable[..., Any], Callable[..., A
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this during backward, to have `callback` run when that ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def set_gradient_of_any_dtype(weight: Tensor, gradient: Tensor) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        weight.grad_dtype = None
+    weight.grad = gradient
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -65,12 +79,16 @@ def is_in_backward() -> bool:
 
 def with_compiler_settings(graph: Callable[..., Any], most_variants: int) -> Callable[..., Any]:
     """Make `graph` compile its backward with its forward, so that a failure comes at once."""
+    from torch._inductor import config as inductor_config
+
     partitioning = {"force_non_lazy_backward_lowering": True}
     if torch.__version__ < "2.13":
         # It would keep SwiGLU's result, which we ask to have remade: 7 GiB in Llama 3 8B.
         partitioning["ban_recompute_materialized_backward"] = False
     more_variants = torch._dynamo.config.patch(recompile_limit=most_variants)
-    return more_variants(torch._functorch.config.patch(partitioning)(graph))
+    # Inductor would move the shared experts out from under the tokens' transfer.
+    in_our_order = inductor_config.patch(reorder_for_peak_memory=False)
+    return more_variants(in_our_order(torch._functorch.config.patch(partitioning)(graph)))
 
 
 def is_compile_error(error: Exception) -> bool:

@@ -66,7 +66,7 @@ def layer(shape: ModelConfig, tokens: int, device: torch.device) -> tuple[Expert
     # Outside training the sort adds no padding, which might hold NaN.
     order = sort_pairs(ids, experts, None, training=False)
     tiling = ExpertTiling(order, scores, x, shape.swiglu_limit, False, workspace)
-    pre, weighted = GroupedMatmuls(tiling, TorchRows(tiling)).up(x, w13, b13)
+    pre, weighted = GroupedMatmuls(tiling, TorchRows(tiling, ids)).up(x, w13, b13)
     return tiling, [
         Case("up", hidden, dim, lambda m: m.up(x, w13, b13)),
         Case("down", dim, hidden, lambda m: m.down(weighted, w2.mT)),
@@ -130,7 +130,8 @@ def check_values(case: Case, matmuls: Matmuls, expected: Any) -> None:
 def tune(case: Case, tiling: ExpertTiling, tiles: list[Tile]) -> Tile | None:
     from triton.errors import TritonError
 
-    plain = GroupedMatmuls(tiling, TorchRows(tiling))
+    ids = torch.searchsorted(tiling.order.ends, tiling.order.slots, right=True)
+    plain = GroupedMatmuls(tiling, TorchRows(tiling, ids))
     expected = case.call(plain)
     baseline = milliseconds(lambda: case.call(plain), tiling.tokens.device)
     print(f"{case.kernel} {case.n}x{case.k}: the PyTorch path takes {baseline:.3f} ms", flush=True)

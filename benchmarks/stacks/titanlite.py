@@ -11,7 +11,7 @@ from titanlite.data.loader import Batch, to_microbatch
 from titanlite.nn.block_config import MoEConfig, block_configs
 from titanlite.nn.config import ModelConfig
 from titanlite.nn.moe import Experts
-from titanlite.ops.backends import pytorch_kernels
+from titanlite.ops.backends import Target, candidates, pytorch_kernels
 from titanlite.ops.devices import capability_of
 from titanlite.parallel.mesh import World
 from titanlite.train.job import Job, resolve_job
@@ -64,6 +64,8 @@ def experts(
     with torch.device("meta"):
         module = Experts(config)
     kernels = pytorch_kernels(setup.device, setup.dtype, workspace_mib)
+    preferred = candidates("experts", Target(capability_of(setup.device), setup.dtype))[0]
+    kernels = kernels.using("experts", preferred)
     if compiled:
         kernels = kernels.compiling("experts", "inductor")
     return forward_backward(

@@ -1,7 +1,8 @@
 """What a step asks of the dry GPU: launches, waits, memory, FLOPs and bytes. Counts, not timings.
 
 Every kernel but matmuls and attention is charged its operands and results, once each. So a kernel
-that skips padding still pays for it, and a Triton kernel that works in place pays once.
+that skips padding still pays for it, and a Triton kernel that works in place pays once, unless it
+is Adam's.
 """
 
 import atexit
@@ -56,7 +57,9 @@ def bytes_moved(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> in
         return args[1].numel() * size(args[0][:1]) + size(result[0])
     if name.startswith("_fused_adam"):
         weights, gradients, means, squares = args[:4]
-        return 2 * size(weights, means, squares) + size(gradients)
+        # It writes back the gradients that it has scaled.
+        passes = 1 if kwargs.get("grad_scale") is None else 2
+        return 2 * size(weights, means, squares) + passes * size(gradients)
     if name.endswith(("_like", "new_zeros", "new_ones")):
         return size(result)
     if name in OVERWRITES or "out" in kwargs:
@@ -82,7 +85,9 @@ class Traffic(Observer):
 
     def triton(self, launch: TritonLaunch) -> None:
         if not launch.uses_tensor_cores:
-            self.moved[f"triton:{launch.name.rstrip('0123456789_')[:48]}"] += size(launch.arguments)
+            in_place = list(launch.arguments.values())[:3] if launch.name == "adam_kernel" else ()
+            name = f"triton:{launch.name.rstrip('0123456789_')[:48]}"
+            self.moved[name] += size(launch.arguments, in_place)
 
 
 def uncovered_share(lines: list[str]) -> float | None:

@@ -137,7 +137,7 @@ def test_without_a_c_compiler_the_default_runs_eagerly_and_says_why(tmp_path, mo
     monkeypatch.setenv("CC", "no-such-compiler")
     said = train(tmp_path / "run")
     assert "runs eagerly" in said.err and "no-such-compiler is not there" in said.err
-    assert record(tmp_path / "run")["kernels"]["experts"] == "grouped_triton"
+    assert record(tmp_path / "run")["kernels"]["experts"] == "grouped_mm"
 
 
 def test_cuda_graphs_report_the_memory_of_their_own_pool(tmp_path):

@@ -15,13 +15,14 @@ KERNELS = [
     ("cpu", "cpu_flash"),
     ("cpu", "matmul"),
     pytest.param("cuda", "flash", marks=pytest.mark.cuda),
+    pytest.param("cuda", "cudnn", marks=pytest.mark.cuda),
     pytest.param("cuda", "matmul", marks=pytest.mark.cuda),
 ]
 SEQ = TILE + 22
 
 
 @pytest.mark.parametrize(("device", "kernel"), KERNELS)
-@pytest.mark.parametrize(("kv_heads", "width", "v_width"), [(2, 16, 16), (4, 12, 6)])
+@pytest.mark.parametrize(("kv_heads", "width", "v_width"), [(2, 16, 16), (4, 12, 6), (4, 24, 8)])
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize(
     ("window", "packed"), [(0, False), (7, False), (SEQ - 1, False), (0, True), (7, True)]

@@ -18,6 +18,7 @@ from titanlite.ops.experts.routed import (
     reference_experts,
     routed_experts,
 )
+from titanlite.ops.experts.rows import TorchRows
 
 TOKENS, TOP_K, EXPERTS, DIM, HIDDEN = 21, 3, 6, 40, 16
 ROWS = TOKENS * TOP_K + EXPERTS  # With room for a blank row for each expert.
@@ -28,6 +29,7 @@ ROUTINGS = {
     "all_on_one": (torch.full((TOKENS, 1), 3), None),
     # An id of EXPERTS marks a pair whose expert lives on another rank.
     "absent": (ORDER[:, :TOP_K].where(ORDER[:, :TOP_K] % 2 == 1, EXPERTS), 45),
+    "mostly_absent": (ORDER[:, :TOP_K].where(ORDER[:, :TOP_K] % 3 == 1, EXPERTS), 24),
     "exactly_full": (torch.tensor([0, EXPERTS, 5]).repeat(TOKENS, 1), 2 * TOKENS),
     "room_to_spare": (ORDER[:, :TOP_K], 1000),
     "all_absent": (torch.full((TOKENS, TOP_K), EXPERTS), 8),
@@ -65,6 +67,19 @@ def test_experts_match_the_reference_with_nan_in_all_padding(routing, workspace,
     assert strict.checked >= 6
     idle = [expert for expert in range(EXPERTS) if expert not in ids]
     assert not any(gradient[idle].any() for gradient in found[3:])
+
+
+@pytest.mark.parametrize(
+    ("routing", "saves_memory", "gathers"),
+    [("mostly_absent", False, 2), ("mostly_absent", True, 3), ("absent", False, 3)],
+)
+def test_the_input_is_sorted_once_if_that_takes_little_memory(routing, saves_memory, gathers):
+    ids, capacity = ROUTINGS[routing]
+    x, scores, *weights = inputs("cpu", ids)
+    options = {"kernels": Kernels(2**20, "", saves_memory=saves_memory), "capacity": capacity}
+    with mock.patch.object(TorchRows, "gather", autospec=True, side_effect=TorchRows.gather):
+        routed_experts(x, ids, scores, ExpertWeights(*weights), **options).sum().backward()
+        assert TorchRows.gather.call_count == gathers
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -151,14 +166,15 @@ def test_padding_the_counts_equals_padding_the_expanded_bias(counts, padding, de
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_custom_ops_agree_with_their_schemas_and_fake_kernels(device):
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    for routing in ("spread", "absent"):
+    for routing, saves in (("spread", False), ("absent", False), ("absent", True)):
         ids, capacity = ROUTINGS[routing]
         ids = ids.to(device)
         x, scores, w13, w2, b13, b2 = inputs(device, ids)
         args = (x, ids, scores, w13, w2, b13, b2, [])
-        options = Options(1.0, capacity, 2**20, "grouped_mm", "", "", False, True)._asdict()
+        options = Options(1.0, capacity, 2**20, "grouped_mm", "", "", False, True, saves)._asdict()
         torch.library.opcheck(experts_forward, args, options, test_utils=checks)
-        out, pre, *order = experts_forward(*args, **options)
+        out, sorted_input, pre, *order = experts_forward(*args, **options)
+        x = sorted_input if saves else x
         saved = [t.detach() for t in (x, ids, scores, w13, w2, b13, b2, pre.nan_to_num(), *order)]
         args = (out.detach(), saved, [], ["x", "scores", *ExpertWeights._fields])
         torch.library.opcheck(experts_backward, args, options, test_utils=checks)

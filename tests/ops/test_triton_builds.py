@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.binaries import ROW_KERNELS, build, launches
+from tests.support.binaries import ROW_KERNELS, SCORE_KERNELS, build, launches
 from titanlite.models import FAMILIES
 from titanlite.ops.triton.launch import table
 
@@ -34,7 +34,7 @@ def pytest_generate_tests(metafunc):
     if "flavor" not in metafunc.fixturenames:
         return
     cases = []
-    for kernel in MATMULS + SUMS + ROW_KERNELS:
+    for kernel in MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS:
         flavors = VOCABULARIES if "loss" in kernel else MOE
         for arch in SHARED_KIB:
             chosen = [flavors[len(cases) % len(flavors)]]
@@ -63,7 +63,7 @@ def test_the_kernel_builds_and_fits_the_card(kernel, arch, flavor):
         assert "cp.async.cg" in binary.ptx
         assert "st.global.v4" in binary.ptx
         assert not re.search(r"(ld|st)\.global\.b16", binary.ptx)
-    else:
+    elif kernel not in SCORE_KERNELS:  # Those look up single numbers.
         assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", binary.ptx)
     if kernel in ("combine", *ROW_KERNELS) and kernel not in ("count", "place"):
         # Only the values of one per row, such as indices and scores, may move more narrowly.

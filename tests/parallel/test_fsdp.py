@@ -1,9 +1,21 @@
 import functools
+from collections import Counter
 
 import pytest
 import torch
 
-from tests.support.jobs import FAMILIES, assert_same_training, flags, observe
+from tests.support.jobs import (
+    FAMILIES,
+    assert_same_training,
+    flags,
+    make_state,
+    observe,
+    random_batch,
+)
+from tests.support.layouts import options
+from tests.support.ranks import on_ranks
+from titanlite import load_config
+from titanlite.train.step import forward_backward
 
 RECOMPUTE = {
     "full": ["--activation_checkpoint.mode=full"],
@@ -56,3 +68,23 @@ def test_tied_embeddings_shard():
 def test_more_ranks_than_experts():
     few = ("--model.args.num_experts=3",)
     assert_same_training(observe(4, flags("gpt_oss", *few), steps=2), alone("gpt_oss", *few))
+
+
+def _collectives_of_a_step(words):
+    config = load_config(None, words)
+    state = make_state(config)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        forward_backward(state, random_batch(config, state.world, 1), {})
+    return Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+
+
+def test_accumulation_repeats_no_sum_over_replicas_and_no_gather_of_kept_weights():
+    layout = [*options("replicate"), "--parallelism.fsdp_reshard_after_forward=never"]
+    twice = flags("gpt_oss", *layout, "--training.local_batch_size=1")
+    one, two = (
+        on_ranks(4, _collectives_of_a_step, w)[0] for w in (flags("gpt_oss", *layout), twice)
+    )
+    scatter = "c10d::_reduce_scatter_base_"
+    assert one["c10d::allreduce_"] > 1 and one["c10d::_allgather_base_"] > 1 and one[scatter] > 1
+    assert two == one + Counter({scatter: one[scatter]})
+    assert_same_training(observe(4, twice, steps=3), alone("gpt_oss"))

@@ -12,8 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature  # Private in 3.6 and 3.7.
 
+from titanlite.ops.adam import AdamStep, Moments
 from titanlite.ops.experts import grouped
-from titanlite.ops.triton import launch
+from titanlite.ops.triton import adam, launch
 from titanlite.ops.triton.experts import TritonMatmuls
 from titanlite.ops.triton.loss import cross_entropy
 from titanlite.ops.triton.rows import TritonRows, sum_present
@@ -27,7 +28,9 @@ ROW_KERNELS = [
     "activate",
     "activate_backward",
     "sum_present",
+    "adam",
 ]
+SCORE_KERNELS = ["gates", "score_gradient"]
 
 
 class Binary(NamedTuple):
@@ -111,4 +114,9 @@ def _run_every_kernel(shape, dtype, tokens, seen):
     rows.activate(pre, bias)
     rows.activate_backward(weighted, work.all_rows, pre, bias, pre, weighted)
     sum_present(x, order.slots, empty(tokens, shape.top_k, dtype=torch.bool))
-    return found | dict(zip(ROW_KERNELS, seen[-len(ROW_KERNELS) :], strict=True))
+    master = empty(*w13.shape, dtype=torch.float32)
+    adam.update(master, w13, Moments(master, master), AdamStep(1, 0.9, 0.9, 1, 1, True, 0, 1))
+    rows.gates()
+    rows.score_gradient(scores.flatten(), empty(tokens, experts) if shape.moe_bias else None)
+    names = ROW_KERNELS + SCORE_KERNELS
+    return found | dict(zip(names, seen[-len(names) :], strict=True))

@@ -8,6 +8,7 @@ import sys
 
 from tests.support.jobs import metrics
 from tests.support.shipped import ROOT
+from titanlite import load_config
 
 
 def on_dry_gpu(options, *command, status=0, **variables):
@@ -30,7 +31,9 @@ def record(run):
 
 def assert_fast_kernels(run, card):
     kernels = record(run)["kernels"]
-    assert kernels["attention"] == "flash"
+    suits_cudnn = card in ("h100", "b200") and not record(run)["shape"]["mask_documents"]
+    is_deterministic = load_config(run / "config.toml").debug.deterministic
+    assert kernels["attention"] == ("cudnn" if suits_cudnn and not is_deterministic else "flash")
     assert kernels["loss"] == ("torch" if kernels["loss_compiler"] else "triton")
     if record(run)["shape"]["num_experts"]:
         assert kernels["experts"] == ("grouped_triton" if card in ("h100", "b200") else "triton")

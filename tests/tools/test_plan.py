@@ -122,7 +122,11 @@ def test_a_ring_leaves_a_node_once_and_an_all_to_all_for_each_peer_elsewhere():
 def test_the_cards_figures_decide_the_fit_and_the_bound():
     slow = plan(2, *DENSE, "--gpu=A100", "--tflops=1e-6", "--memory-gib=3")
     assert slow["step_seconds_lower_bound"] == pytest.approx(slow["flops_per_step"] / 1e6)
-    assert slow["allowance_bytes"] == int(3 * GIB + 0.08 * slow["peak_tensor_bytes"])
+    # The rest is the part of the reduced gradients' memory that is idle at the peak.
+    rest = slow["allowance_bytes"] - int(3 * GIB + 0.08 * slow["peak_tensor_bytes"])
+    assert 0 <= rest < slow["memory"]["weights"]
+    alone = plan(1, *DENSE, "--gpu=A100")
+    assert alone["allowance_bytes"] == int(GIB + 0.08 * alone["peak_tensor_bytes"])
     assert not slow["fits"]
     apart = plan(2, *DENSE, "--gpus-per-node=1", "--network-gb-s=1e-6")
     sent = sum(apart["sent_across_nodes"].values())
@@ -266,9 +270,11 @@ def test_a_compiled_block_under_tensor_parallelism_is_planned_with_its_normed_in
     ],
 )
 def test_a_plan_takes_the_kernels_and_compiling_that_the_card_would(words, compiled, experts, loss):
-    found = plan(2, *SPARSE, *words.split())
+    found = plan(2, *SPARSE, "--training.local_batch_size=4", *words.split())
     assert found["compiled"] == compiled
-    assert found["kernels"] == {"attention": "flash", "experts": experts, "loss": loss}
+    attention = "flash" if "a100" in words else "cudnn"
+    update = "triton" if "expert_parallel" in words else "torch"
+    assert found["kernels"] == dict(attention=attention, experts=experts, loss=loss, update=update)
 
 
 def test_compiling_changes_neither_the_flops_nor_the_traffic_of_a_plan():

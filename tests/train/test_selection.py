@@ -19,10 +19,12 @@ from tests.support.runs import command, job, train
 from titanlite import load_config
 from titanlite.errors import UserError
 from titanlite.models import resolve
-from titanlite.ops import swiglu
+from titanlite.ops import checks, swiglu
+from titanlite.ops.adam import adam_update
 from titanlite.ops.attention import flash
 from titanlite.ops.backends import Kernels, Target, candidates, pytorch_kernels, triton_obstacle
 from titanlite.ops.checks import Checker, Sizes
+from titanlite.parallel.layout import Layout
 from titanlite.train import kernels as selection
 
 pytest.importorskip("triton")
@@ -177,7 +179,7 @@ def select(monkeypatch, capability, failing, *words):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(selection, "Checker", lambda *_: mock.Mock(problem=problem))
     config = load_config(None, flags("gpt_oss", *words))
-    world = mock.Mock(device=CUDA, gather=lambda value: [value])
+    world = mock.Mock(device=CUDA, gather=lambda value: [value], layout=Layout())
     target = Target(capability, torch.bfloat16)
     return selection.checked_kernels(config, resolve(config)[1], target, world)
 
@@ -197,6 +199,54 @@ def test_a_reference_runs_only_on_request(monkeypatch, capability, op, names, re
         select(monkeypatch, capability, failing)
     kernels = select(monkeypatch, capability, failing, f"--kernels.{op}={reference}")
     assert getattr(kernels, op) == reference
+
+
+@pytest.mark.parametrize(
+    ("capability", "failing", "words", "chosen"),
+    [
+        ((9, 0), [], [], "cudnn"),
+        ((10, 0), [], [], "cudnn"),
+        ((12, 0), [], [], "flash"),
+        ((9, 0), ["attention: cudnn"], [], "flash"),
+        ((9, 0), [], ["--kernels.attention=flash"], "flash"),
+        ((9, 0), [], ["--debug.deterministic"], "flash"),
+        ((9, 0), [], ["--model.args.mask_documents=true"], "flash"),
+        ((9, 0), [], ["--model.args.head_dim=160"], "flash"),
+    ],
+)
+def test_cudnn_is_chosen_only_where_it_can_run(monkeypatch, capability, failing, words, chosen):
+    kernels = select(monkeypatch, capability, failing, "--debug.no-deterministic", *words)
+    assert kernels.attention == chosen
+
+
+def test_flash_attention_is_refused_on_a_cpu():
+    config = load_config(None, flags("llama3", "--kernels.attention=flash"))
+    with pytest.raises(UserError, match="needs bfloat16 on a GPU"):
+        selection.preferred_kernels(
+            config, resolve(config)[1], Target(None, torch.float32), Layout()
+        )
+
+
+def test_the_update_takes_bf16_gradients_unless_it_fails_or_cannot_apply(monkeypatch):
+    assert select(monkeypatch, (9, 0), []).update == "triton"
+    assert select(monkeypatch, (9, 0), ["update: triton"]).update == "torch"
+    assert select(monkeypatch, (9, 0), [], "--training.local_batch_size=2").update == "torch"
+    foreach = "--optimizer.implementation=foreach"
+    assert select(monkeypatch, (9, 0), [], foreach).update == "torch"
+    with pytest.raises(UserError, match=r"would do nothing: optimizer\.implementation"):
+        select(monkeypatch, (9, 0), [], foreach, "--kernels.update=triton")
+
+
+def test_the_check_fails_an_update_that_forgets_to_clip():
+    checker, kernels = checker_on("cpu")
+    assert checker.problem("update", kernels) is None
+
+    def unclipped(tensors, step, implementation, backend):
+        step = step._replace(gradient_scale=1.0) if implementation == "fused" else step
+        adam_update(tensors, step, implementation, backend)
+
+    with mock.patch.object(checks, "adam_update", unclipped):
+        assert "is off by" in checker.problem("update", kernels)
 
 
 def test_a_kernel_that_is_wrong_only_when_compiled_runs_uncompiled(monkeypatch):

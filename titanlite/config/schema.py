@@ -191,8 +191,9 @@ class Parallelism(Section):
     data_parallel_shard_degree: PositiveOrAuto = -1
     """How many ranks FSDP shards each copy over. -1 takes the ranks that are left."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """With "never", gathered weights stay until backward: fewer all-gathers, more memory. That is
-    also what "default" means in a pipeline."""
+    """With "never", gathered weights stay until the step's last backward: one all-gather, and more
+    memory. That is also what "default" means in a pipeline. The bfloat16 copies of weights that
+    one rank holds whole stay until backward too, and by default if a step has one microbatch."""
     tensor_parallel_degree: PositiveInt = 1
     """How many ranks share each attention's heads and each feed-forward's width."""
     context_parallel_degree: PositiveInt = 1
@@ -277,8 +278,9 @@ class Lora(Section):
 
 
 class KernelsConfig(Section):
-    attention: Literal["auto", "matmul"] = "auto"
-    """Auto is a fused kernel, except in fp32 on a GPU. Matmul is plain PyTorch, and slow."""
+    attention: Literal["auto", "flash", "matmul"] = "auto"
+    """Auto is a fused kernel, except in fp32 on a GPU: cuDNN's on Hopper and Blackwell where it
+    applies, and otherwise flash, which is FlashAttention-2. Matmul is plain PyTorch, and slow."""
     experts: Literal["auto", "grouped_triton", "grouped_mm", "triton", "reference"] = "auto"
     """What runs the experts. grouped_triton puts Triton kernels around PyTorch's grouped_mm, and
     is auto in bf16 on Hopper and Blackwell. Auto is triton on other GPUs, and grouped_mm on a CPU.
@@ -286,6 +288,9 @@ class KernelsConfig(Section):
     loss: Literal["auto", "torch", "triton", "reference"] = "auto"
     """What turns logits into their gradient. Auto is triton on a GPU, unless the loss is compiled.
     The reference keeps all logits in fp32."""
+    update: Literal["auto", "torch", "triton"] = "auto"
+    """What runs Adam on the weights that one rank holds whole. Triton reads their gradients in
+    bf16, and is auto on a GPU wherever it applies. Torch has them cast to fp32 first."""
 
 
 class Compile(Section):

@@ -1,6 +1,7 @@
 """The step's one host read: every number in one tensor, summed over ranks and the same on each."""
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -112,6 +113,8 @@ class StatsCollector:
             if p.grad is not None and self.world.holds_first_copy(name, p)
         }
         gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
+        # A list of two dtypes would take a launch for each tensor.
+        gradients = dict(sorted(gradients.items(), key=lambda item: item[1].itemsize))
         zero = torch.zeros((), device=self.weights_device)
 
         def in_order(values: Sequence[Tensor], default: Tensor) -> Tensor:
@@ -119,7 +122,9 @@ class StatsCollector:
             return torch.stack([by_name.get(name, default) for name in self.names])
 
         held = list(gradients.values())
-        norms = torch_private.foreach_norm(held, 2, dtype=torch.float32) if held else []
+        norms: list[Tensor] = []
+        for _, alike in itertools.groupby(held, key=lambda each: each.itemsize):
+            norms += torch_private.foreach_norm(list(alike), 2, dtype=torch.float32)
         squares = in_order(norms, zero).double().square()
         if not self.with_checksums:
             return squares, zero.new_zeros(0)

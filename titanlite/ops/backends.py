@@ -12,7 +12,7 @@ from titanlite.ops.compiler import missing_program
 from titanlite.ops.devices import Capability, capability_of
 
 MIB = 2**20
-OPS = ("attention", "experts", "loss")
+OPS = ("attention", "experts", "loss", "update")
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,14 @@ class Target:
         return self.is_gpu and self.dtype.itemsize == 2
 
     @property
+    def is_hopper_or_blackwell(self) -> bool:
+        """Only the data-centre cards count. Blackwell's others are sm_120."""
+        return self.capability is not None and self.capability[0] in (9, 10)
+
+    @property
     def has_native_grouped_mm(self) -> bool:
         """On other cards, and in other dtypes, grouped_mm reads its offsets on the host."""
-        major = self.capability[0] if self.capability else 0
-        return major in (9, 10) and self.dtype == torch.bfloat16
+        return self.is_hopper_or_blackwell and self.dtype == torch.bfloat16
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Backend:
     """torch.compile can fuse its pointwise work."""
     has_lora_and_8_bits: bool = False
     needs_triton: bool = False
+    is_deterministic: bool = True
 
 
 _GROUPED_MM = Backend(
@@ -60,6 +65,12 @@ _GROUPED_TRITON = Backend(
 
 # Each op's backends are listed in order of preference.
 BACKENDS = (
+    Backend(
+        "attention",
+        "cudnn",
+        lambda on: on.has_flash_attention and on.is_hopper_or_blackwell,
+        is_deterministic=False,
+    ),
     Backend("attention", "flash", lambda on: on.has_flash_attention),
     Backend("attention", "cpu_flash", lambda on: not on.is_gpu),
     Backend(
@@ -77,6 +88,8 @@ BACKENDS = (
     Backend("loss", "triton", lambda on: on.is_gpu, needs_triton=True),
     Backend("loss", "torch", lambda on: True, can_compile=True),
     Backend("loss", "reference", lambda on: False, is_reference=True),
+    Backend("update", "triton", lambda on: on.is_gpu, needs_triton=True),
+    Backend("update", "torch", lambda on: True),
 )
 
 
@@ -106,9 +119,12 @@ class Kernels:
     attention: str
     experts: str = "grouped_mm"
     loss: str = "torch"
+    update: str = "torch"
     experts_compiler: str = ""
     """The torch.compile backend that fuses the experts' pointwise work, if any."""
     loss_compiler: str = ""
+    saves_memory: bool = False
+    """Keep less for backward, and move more. Exact dispatch needs the room for uneven loads."""
 
     def using(self, op: str, name: str) -> "Kernels":
         change: dict[str, Any] = {op: name}
@@ -130,7 +146,7 @@ def pytorch_kernels(
 ) -> Kernels:
     """Return the backends that need nothing but PyTorch, and so no check at start-up."""
     target = Target(capability_of(device), dtype)
-    return Kernels(workspace_bytes(target, workspace_mib), candidates("attention", target)[0])
+    return Kernels(workspace_bytes(target, workspace_mib), candidates("attention", target)[-1])
 
 
 def triton_obstacle(device: torch.device) -> str | None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from titanlite.errors import gist
+from titanlite.ops.adam import AdamStep, Moments, Trained, adam_update
 from titanlite.ops.attention.causal import attention, reference_attention
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
@@ -69,7 +70,12 @@ class Checker:
         self.random = torch.Generator(device).manual_seed(0)
 
     def problem(self, op: str, kernels: Kernels) -> str | None:
-        checks = {"experts": self._experts, "attention": self._attention, "loss": self._loss}
+        checks = {
+            "experts": self._experts,
+            "attention": self._attention,
+            "loss": self._loss,
+            "update": self._update,
+        }
         return _caught(lambda: checks[op](kernels))
 
     def quantized_problem(
@@ -139,20 +145,24 @@ class Checker:
         # Expert 0 is idle, and the id EXPERTS is one that lives on another rank.
         ids = self._uniform(TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
 
-        def fast(
-            x: Tensor, scores: Tensor, w13: Tensor, w2: Tensor, b13: Any = None, b2: Any = None
-        ) -> Tensor:
-            weights = ExpertWeights(w13, w2, b13, b2)
-            return routed_experts(
-                x, ids, scores, weights, kernels=kernels, limit=limit, capacity=ids.numel()
-            )
+        def case(ids: Tensor, capacity: int) -> str | None:
+            def fast(x: Tensor, scores: Tensor, *tensors: Tensor) -> Tensor:
+                weights = ExpertWeights(*tensors)
+                return routed_experts(
+                    x, ids, scores, weights, kernels=kernels, limit=limit, capacity=capacity
+                )
 
-        def plain(
-            x: Tensor, scores: Tensor, w13: Tensor, w2: Tensor, b13: Any = None, b2: Any = None
-        ) -> Tensor:
-            return reference_experts(x, ids, scores, w13, w2, b13, b2, limit)
+            def plain(x: Tensor, scores: Tensor, *tensors: Tensor) -> Tensor:
+                return reference_experts(x, ids, scores, *ExpertWeights(*tensors), limit)
 
-        return self._sort(kernels) or self._compare(fast, plain, inputs) or self._sum(kernels)
+            return self._compare(fast, plain, inputs)
+
+        problem = self._sort(kernels) or case(ids, ids.numel()) or self._sum(kernels)
+        if problem or kernels.experts == "triton":
+            return problem
+        # With few pairs for each token, grouped_mm's backward is given the input already sorted.
+        ids[:, 1] = EXPERTS
+        return case(ids, TOKENS)
 
     def _sort(self, kernels: Kernels) -> str | None:
         """A sort cuts its work in parts only with far more tokens than the reference could take."""
@@ -194,6 +204,7 @@ class Checker:
 
         cases = [
             (Mask(0, None), qkv),
+            (Mask(0, None), with_sinks),
             (Mask(8, None), with_sinks),
             (Mask(0, documents), qkv),
             (Mask(8, documents), with_sinks),
@@ -214,6 +225,26 @@ class Checker:
             lambda x, weight: reference_loss(x, weight, labels, 0.5),
             {"x": self._normal(rows, dim), "weight": self._normal(vocab, dim, std=0.4)},
         )
+
+    def _update(self, kernels: Kernels) -> str | None:
+        """The reference is PyTorch's update of one tensor at a time. Both kinds of decay are tried."""
+        for count, decouples_decay in ((5 * 1024, True), (5 * 1024 + 3, False)):
+            step = AdamStep(0.1, 0.9, 0.95, 1e-2, 0.3, decouples_decay, 2, gradient_scale=0.7)
+            gradient = self._normal(count).bfloat16()
+            start = torch.stack([self._uniform(count) for _ in range(3)])
+            found, wanted = ([row.clone() for row in start] for _ in range(2))
+            given = gradient if kernels.update == "triton" else gradient.float()
+            adam_update(
+                [Trained(found[0], given, Moments(*found[1:]))], step, "fused", kernels.update
+            )
+            plain = Trained(wanted[0], gradient.float(), Moments(*wanted[1:]))
+            adam_update([plain], step, "for-loop", "torch")
+            for name, actual, expected in zip(
+                ("weight", *Moments._fields), found, wanted, strict=True
+            ):
+                if not (error := (actual - expected).abs().max().item()) < 1e-5:
+                    return f"a {name} is off by {error:.2g}"
+        return None
 
     def _compare(
         self,

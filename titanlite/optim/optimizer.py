@@ -1,5 +1,6 @@
 """The job's optimizer: any of PyTorch's kind, with clipping and with state that a checkpoint holds."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,11 +20,14 @@ SET_EACH_STEP = ("params", "param_names", "lr", "updates")
 class Optimizer:
     """Before each update, every group is given its `lr` and the number of earlier `updates`."""
 
-    def __init__(self, model: nn.Module, config: Config) -> None:
+    def __init__(self, model: nn.Module, config: Config, backend: str = "torch") -> None:
+        """`backend` is that of the built-in update."""
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.updates, self.peak_lr = 0, config.optimizer.lr
         groups = parameter_groups(model, config.optimizer)
-        build = plugins.OPTIMIZERS.get(config.optimizer.name, Adam)
+        build = plugins.OPTIMIZERS.get(
+            config.optimizer.name, functools.partial(Adam, backend=backend)
+        )
         # Under LoRA, a pipeline stage may have nothing to train.
         built = build(groups, config) if groups else []
         self.inner = list(built) if isinstance(built, list | tuple) else [built]
@@ -34,15 +38,22 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float, gradient_scale: float) -> None:
-        gradients = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
-        if gradient_scale != 1 and (held := [each for each in gradients if each.numel()]):
-            torch_private.foreach_mul_(held, gradient_scale)
         for group, start in zip(self.groups, self.groups_at_start, strict=True):
             ratio = start["lr"] / self.peak_lr if self.peak_lr else 1.0
             group.update(lr=lr * ratio, updates=self.updates)
-        for each in self.inner:
-            each.step()
+        match self.inner:
+            case [Adam() as adam]:
+                adam.step(gradient_scale=gradient_scale)
+            case _:
+                self._scale_gradients(gradient_scale)
+                for each in self.inner:
+                    each.step()
         self.updates += 1
+
+    def _scale_gradients(self, scale: float) -> None:
+        gradients = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+        if scale != 1 and (held := [each for each in gradients if each.numel()]):
+            torch_private.foreach_mul_(held, scale)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():

@@ -108,16 +108,24 @@ def _lay_out(
     wanted: Tensor, sizes: Tensor, sent: list[int], is_static: bool, top_k: int
 ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
     """Return a `Route`'s tensors for `sizes` rows to each peer, and which rows are only padding."""
-    first_wanted, order = wanted.byte().sort(dim=1, descending=True, stable=True)
+    peers, tokens = wanted.shape
+    through = wanted.cumsum(1)  # How many tokens up to each one go to the peer.
 
     def leading(table: Tensor) -> Tensor:
         if is_static:
-            return table[:, : sent[0]].flatten()
+            return table.flatten()
         return torch.cat([row[:size] for row, size in zip(table, sent, strict=True)])
 
-    place = wanted.cumsum(1) - 1
-    fits = wanted & (place < sizes[:, None])
-    slots = (place + (sizes.cumsum(0) - sizes)[:, None]) * fits
-    visited = fits.T.byte().argsort(dim=1, descending=True, stable=True)[:, :top_k]
-    places = leading(order).int(), slots.T.gather(1, visited).int(), fits.T.gather(1, visited)
-    return places, leading(first_wanted) == 0
+    sources = leading(_where_reached(through, max(sent)))
+    fits = wanted & (through <= sizes[:, None])
+    slots = (through - 1 + (sizes.cumsum(0) - sizes)[:, None]) * fits
+    visited = _where_reached(fits.T.contiguous().cumsum(1), min(top_k, peers))
+    present = visited < peers
+    slots = slots.T.gather(1, visited.clamp(max=peers - 1))
+    return (sources.clamp(max=tokens - 1).int(), slots.int(), present), sources == tokens
+
+
+def _where_reached(running_counts: Tensor, count: int) -> Tensor:
+    """Return where each row first reaches 1, 2 and so on up to `count`, or else its length."""
+    steps = torch.arange(1, count + 1, device=running_counts.device)
+    return torch.searchsorted(running_counts, steps.repeat(len(running_counts), 1))

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from titanlite import torch_private
 from titanlite.nn.block import Block
@@ -35,8 +35,17 @@ log = logging.getLogger(__name__)
 
 
 def apply_fsdp(
-    model: Decoder, world: World, dtype: torch.dtype, reshard: bool, offload: bool
+    model: Decoder,
+    world: World,
+    dtype: torch.dtype,
+    reshard: bool,
+    offload: bool,
+    with_experts: bool,
 ) -> None:
+    """Unless `with_experts`, the routed experts are left as they are."""
+    left_out = (
+        set() if with_experts else {p for each in experts_of(model) for p in each.parameters()}
+    )
     shard: Any = functools.partial(
         fully_shard,
         mesh=world.fsdp_mesh,
@@ -46,10 +55,14 @@ def apply_fsdp(
         ),
         offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
         reshard_after_forward=reshard,
+        ignored_params=left_out,
     )
     groups: list[list[Any]] = []
     for block in model.blocks.values():
         inner = main_ffn(block)
+        if block.is_moe and not with_experts:
+            groups.append([shard(block)])
+            continue
         if block.is_moe:
             mesh = world.expert_fsdp_mesh
             shard(inner, mesh=mesh, shard_placement_fn=functools.partial(_expert_placement, mesh))
@@ -78,6 +91,14 @@ def apply_fsdp(
             module.set_modules_to_backward_prefetch(earlier)
 
 
+def experts_of(model: Decoder) -> list[torch.nn.Module]:
+    return [block.moe.experts for block in model.blocks.values() if block.is_moe]
+
+
+def is_under_fsdp(weight: torch.Tensor) -> bool:
+    return isinstance(weight, DTensor) and "shard" in (weight.device_mesh.mesh_dim_names or ())
+
+
 def _hold_during(block: Block, inner: Any) -> None:
     """Move the inner group's hooks from its own call to the whole of the block's."""
     torch_private.remove_fsdp_forward_hooks(inner)
@@ -88,6 +109,18 @@ def _hold_during(block: Block, inner: Any) -> None:
 
 def _call(forward: Callable[..., Any], *args: Any) -> Any:
     return forward(*args)
+
+
+def prepare_microbatch(model: Decoder, is_last: bool, keeps_gathered: bool, offload: bool) -> None:
+    """Put off the all-reduce and the freeing of kept weights until the step's last microbatch."""
+    if not isinstance(model, FSDPModule):
+        return
+    # The sum over replicas. Under offloading, what waited for it would stay on the card.
+    model.set_requires_all_reduce(is_last or offload)
+    # Weights that forward does not free are all there at the peak anyway.
+    for module in (model, model.output):
+        if isinstance(module, FSDPModule):
+            module.set_reshard_after_backward(is_last, recurse=keeps_gathered)
 
 
 def reshard(model: Decoder) -> None:

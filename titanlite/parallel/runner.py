@@ -8,7 +8,7 @@ from torch import Tensor
 
 from titanlite.nn.context import Inputs
 from titanlite.nn.decoder import Decoder
-from titanlite.parallel.fsdp import reshard
+from titanlite.parallel.fsdp import prepare_microbatch, reshard
 from titanlite.parallel.local_weights import LocalWeights
 from titanlite.parallel.mesh import World
 from titanlite.parallel.pipeline import Pipeline
@@ -23,6 +23,9 @@ class Runner:
     world: World
     pipeline: Pipeline | None
     local_weights: LocalWeights
+    keeps_gathered: bool
+    """Whether FSDP keeps a block's gathered weights after its forward."""
+    offloads: bool
 
     def train(self, microbatches: Sequence[Inputs]) -> Tensor:
         """Leave the reduced gradients on the parameters."""
@@ -49,7 +52,9 @@ class Runner:
 
     def _accumulate(self, microbatches: Sequence[Inputs]) -> Tensor:
         total = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        for inputs in microbatches:
+        for number, inputs in enumerate(microbatches, 1):
+            is_last = number == len(microbatches)
+            prepare_microbatch(self.stages[0], is_last, self.keeps_gathered, self.offloads)
             loss = self.stages[0](*inputs)
             loss.backward()
             total += loss.detach()

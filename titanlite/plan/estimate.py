@@ -146,7 +146,9 @@ def _with_installed_kernels(job: Job) -> Job:
     uses_triton = any(needs_triton(op, getattr(kernels, op)) for op in OPS)
     if uses_triton and not importlib.util.find_spec("triton"):
         log.warning("Triton is not installed, so PyTorch's kernels are planned. They need more.")
-        return job.with_kernels(replace(kernels, experts="grouped_mm", loss="torch"))
+        return job.with_kernels(
+            replace(kernels, experts="grouped_mm", loss="torch", update="torch")
+        )
     return job
 
 
@@ -157,7 +159,8 @@ def _trace_ranks(job: Job) -> dict[int, Usage]:
 def _trace_replay(job: Job) -> dict[int, Usage]:
     """A replay runs its blocks eagerly. Static buffers with room for the load stand for exact ones."""
     changes = {"parallelism.expert_capacity_factor": REPLAY_LOAD, "compile.enable": False}
-    return _trace_ranks(job.updated(changes).with_kernels(job.kernels.compiling("experts", "")))
+    kernels = replace(job.kernels.compiling("experts", ""), saves_memory=True)
+    return _trace_ranks(job.updated(changes).with_kernels(kernels))
 
 
 def _needed(usage: Usage, job: Job) -> int:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from titanlite import torch_private
 from titanlite.ops import matmul
+from titanlite.ops.attention import cudnn
 from titanlite.ops.backends import Target
 from titanlite.ops.triton import launch
 from titanlite.parallel.layout import Layout
@@ -44,7 +45,16 @@ def fake_kernels(target: Target) -> Iterator[None]:
     def needs_upcast(a: Tensor) -> bool:
         return a.dtype == torch.float32 or not target.is_gpu or torch.compiler.is_compiling()
 
+    def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        batch, seq, heads, _ = q.shape
+        lse = q.new_empty(batch, heads, seq, dtype=torch.float32)
+        return q.new_empty(batch, seq, heads, v.shape[-1]), lse
+
+    def cudnn_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+        return [each.new_empty(each.shape) for each in (q, k, v)]
+
     with (
+        mock.patch.multiple(cudnn, forward=cudnn_forward, backward=cudnn_backward),
         mock.patch.object(matmul, "needs_upcast", needs_upcast),
         mock.patch.object(launch, "run", lambda *_: None),
     ):

@@ -11,11 +11,12 @@ from unittest import mock
 
 import numpy as np
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from titanlite import torch_private
 from titanlite.checkpoint.stateful import Stateful, split
 from titanlite.data.loader import Batch, to_microbatch
+from titanlite.parallel.casting import Copies
+from titanlite.parallel.fsdp import is_under_fsdp
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 from titanlite.plan import fusion
@@ -87,7 +88,8 @@ def _fsdp_labelled(meter: Meter) -> Iterator[None]:
         name: meter.labelled("gathered weights" if gathers else "gradients", getattr(group, name))
         for name, gathers in phases.items()
     }
-    with mock.patch.multiple(group, **labelled):
+    casting = meter.labelled("gathered weights", Copies.__init__)
+    with mock.patch.multiple(group, **labelled), mock.patch.object(Copies, "__init__", casting):
         yield
 
 
@@ -119,22 +121,23 @@ def _run_rounds(
     meter: Meter, state: TrainState, batch: Batch, rounds: int
 ) -> collections.Counter[Any]:
     """Return the work of a step that runs `batch` that many times."""
-    # From the second round on, the earlier ones' gradients are there from the start.
-    for _ in range(min(rounds, 2)):
+    # From the second round on, the earlier ones' gradients are there, and each does the same work.
+    work = []
+    for count in range(1, min(rounds, 2) + 1):
+        state.optimizer.zero_grad()
         meter.usage.work.clear()
-        forward_backward(state, batch, {})
-    each_round = meter.usage.work.copy()
-    # What a step does once, such as its statistics' all-reduce, is what it does with no microbatch.
-    meter.usage.work.clear()
-    forward_backward(state, batch._replace(microbatches=[]), {})
-    once = meter.usage.work
-    return collections.Counter({k: (n - once[k]) * rounds + once[k] for k, n in each_round.items()})
+        forward_backward(state, batch._replace(microbatches=batch.microbatches * count), {})
+        work.append(meter.usage.work.copy())
+    first, both = work[0], work[-1]
+    return collections.Counter(
+        {k: n + (n - first[k]) * max(0, rounds - 2) for k, n in both.items()}
+    )
 
 
 def _set_apart(usage: Usage, state: TrainState) -> int:
     """The allocator has a cache for each stream, so activations never reuse gradients' memory."""
     weights = state.optimizer.parameters.values()
-    reduced = sum(local(weight).nbytes for weight in weights if isinstance(weight, DTensor))
+    reduced = sum(local(weight).nbytes for weight in weights if is_under_fsdp(weight))
     return max(0, usage.peak_without_gradients + reduced - usage.peak)
 
 

@@ -49,6 +49,12 @@ class Job:
     def offloads(self) -> bool:
         return self.config.training.enable_cpu_offload and self.target.is_gpu
 
+    @property
+    def keeps_gathered(self) -> bool:
+        """A pipeline that freed its weights would gather them again for every microbatch."""
+        policy = self.config.parallelism.fsdp_reshard_after_forward
+        return policy == "never" or (policy == "default" and self.layout.pipeline > 1)
+
     def updated(
         self,
         settings: Mapping[str, Any] | None = None,
@@ -116,7 +122,7 @@ def _complete(
     if model.moe_layers:
         defaults |= _balancing(requested, family.has_balancing_bias(model))
     config, target = keys.updated(requested, defaults), Target(capability, getattr(torch, dtype))
-    kernels = preferred_kernels(config, model, target)
+    kernels = preferred_kernels(config, model, target, layout)
     return Job(requested, config, family, model, model_cost, layout, batching, target, kernels)
 
 

@@ -4,13 +4,16 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 
+from titanlite import plugins
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.nn.config import ModelConfig
 from titanlite.ops import backends
+from titanlite.ops.attention import cudnn
 from titanlite.ops.backends import Kernels, Target, needs_triton, triton_obstacle
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.quant.formats import native_recipes
+from titanlite.parallel.layout import Layout, plan_batching
 from titanlite.parallel.mesh import World
 from titanlite.runtime.device import device_name
 from titanlite.transforms.lora import adapts_experts
@@ -23,7 +26,9 @@ def ops_of(model: ModelConfig) -> list[str]:
     return [op for op in backends.OPS if op != "experts" or model.moe_layers]
 
 
-def preferred_kernels(config: Config, model: ModelConfig, target: Target) -> Kernels:
+def preferred_kernels(
+    config: Config, model: ModelConfig, target: Target, layout: Layout
+) -> Kernels:
     """Return what a job runs on `target` if every check passes."""
     compiled = config.compile.components if config.compile.enable else []
     kernels = Kernels(
@@ -33,13 +38,13 @@ def preferred_kernels(config: Config, model: ModelConfig, target: Target) -> Ker
         loss_compiler=config.compile.backend if "loss" in compiled else "",
     )
     for op in ops_of(model):
-        kernels = kernels.using(op, _in_order_of_preference(op, config, model, target)[0])
+        kernels = kernels.using(op, _in_order_of_preference(op, config, model, target, layout)[0])
     return kernels
 
 
 def checked_kernels(config: Config, model: ModelConfig, target: Target, world: World) -> Kernels:
     """Return, for each op, the first backend that passes its check on every rank."""
-    kernels = preferred_kernels(config, model, target)
+    kernels = preferred_kernels(config, model, target, world.layout)
     sizes = Sizes(
         dim=model.dim,
         hidden=model.moe_inter_dim,
@@ -56,7 +61,7 @@ def checked_kernels(config: Config, model: ModelConfig, target: Target, world: W
             raise UserError(
                 f'kernels.{op} = "{named}" cannot be used: {obstacle}. Set it to "auto".'
             )
-        names = _in_order_of_preference(op, config, model, target)
+        names = _in_order_of_preference(op, config, model, target, world.layout)
         kernels = _first_that_passes(op, list(_attempts(op, names, kernels)), checker, world)
     _check_formats(config, world, target, kernels.experts)
     if target.is_gpu:
@@ -74,9 +79,15 @@ def compiled_parts(config: Config, kernels: Kernels) -> list[str]:
 
 
 def _in_order_of_preference(
-    op: str, config: Config, model: ModelConfig, target: Target
+    op: str, config: Config, model: ModelConfig, target: Target, layout: Layout
 ) -> list[str]:
     names, named = backends.candidates(op, target), getattr(config.kernels, op)
+    if named == "flash" and named not in names:
+        raise UserError('kernels.attention = "flash" needs bfloat16 on a GPU. Set it to "auto".')
+    if config.debug.deterministic:
+        names = [name for name in names if backends.backend(op, name).is_deterministic]
+    if model.mask_documents or not cudnn.has_widths(model.qk_width, model.v_width):
+        names = [name for name in names if name != "cudnn"]  # It would run in no layer.
     is_quantised = recipes(config.model.converters, config.quantize).experts
     if op == "experts" and (is_quantised or adapts_experts(config.lora, model)):
         names = [name for name in names if backends.backend(op, name).has_lora_and_8_bits]
@@ -84,9 +95,29 @@ def _in_order_of_preference(
             raise UserError(
                 f'kernels.experts = "{named}" has no LoRA and no 8-bit experts. Set it to "auto".'
             )
+    if op == "update" and (why := _why_gradients_are_wide(config, target, layout)):
+        names = ["torch"]
+        if named == "triton":
+            raise UserError(f'kernels.update = "triton" would do nothing: {why}. Set it to "auto".')
     if op == "loss" and config.compile.enable and "loss" in config.compile.components:
         names.sort(key=lambda name: not backends.backend(op, name).can_compile)
     return names if named == "auto" else list(dict.fromkeys([named, *names]))
+
+
+def _why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> str | None:
+    """Say why no gradient reaches the update in 16 bits, if none does."""
+    training = config.training
+    if target.dtype.itemsize != 2 or training.dtype != "float32":
+        return "the job does not compute in bfloat16 with float32 weights"
+    if layout.expert != layout.ranks or (training.enable_cpu_offload and target.is_gpu):
+        return "FSDP holds every weight"
+    if plan_batching(config, layout).accumulation > 1:
+        return "the gradients of several microbatches add up in float32"
+    if config.optimizer.name in plugins.OPTIMIZERS or training.callbacks:
+        return "plug-ins are given float32 gradients"
+    if config.optimizer.implementation != "fused":
+        return "optimizer.implementation names one of PyTorch's kernels"
+    return None
 
 
 def _attempts(op: str, names: list[str], kernels: Kernels) -> Iterator[tuple[str, Kernels]]:
@@ -104,7 +135,8 @@ def _first_that_passes(
 ) -> Kernels:
     for index, (name, kernels) in enumerate(attempts):
         # On a CPU, PyTorch's paths are the very ones that the tests run.
-        if name == "reference" or (world.device.type != "cuda" and not needs_triton(op, name)):
+        is_tested = world.device.type != "cuda" and not needs_triton(op, name)
+        if is_tested or name == "reference" or (op, name) == ("update", "torch"):
             return kernels
         obstacle = triton_obstacle(world.device) if needs_triton(op, name) else None
         # Every rank hears of every failure, so that all of them fall back together.

@@ -14,6 +14,7 @@ from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder, LossInputs, meta_decoder
 from titanlite.nn.router import Balancing
 from titanlite.parallel import recompute_rules
+from titanlite.parallel.casting import Casting, cast_during, cast_whole_model
 from titanlite.parallel.collectives import Group
 from titanlite.parallel.context_parallel import apply_context_parallel, balance_whole_rows
 from titanlite.parallel.expert_parallel import apply_expert_parallel
@@ -147,15 +148,33 @@ def time_blocks(part: RankModel) -> None:
 
 
 def fsdp(part: RankModel) -> None:
-    job, dtype = part.job, part.job.target.dtype
-    # FSDP also does the casting and offloading. With none of the three, it would only copy.
-    casts = any(parameter.dtype != dtype for parameter in part.model.parameters())
-    if job.layout.ranks > 1 or job.offloads or casts:
-        # A pipeline that freed its weights would gather them again for every microbatch.
-        policy = job.config.parallelism.fsdp_reshard_after_forward
-        reshard = policy == "always" or (policy == "default" and job.layout.pipeline == 1)
+    job, world = part.job, part.world
+    if job.layout.ranks > 1 or job.offloads:
+        reshard, with_experts = not job.keeps_gathered, not _has_whole_experts(job)
         for stage in part.stages.values():
-            apply_fsdp(stage, part.world, dtype, reshard, job.offloads)
+            apply_fsdp(stage, world, job.target.dtype, reshard, job.offloads, with_experts)
+
+
+def cast_unsharded(part: RankModel) -> None:
+    """FSDP casts the weights that it shards. This casts the others."""
+    job, model, dtype = part.job, part.model, part.job.target.dtype
+    if job.offloads or all(weight.dtype == dtype for weight in model.parameters()):
+        return
+    # In a step of one microbatch, the copies fit in the room that the gradients take later.
+    policy = job.config.parallelism.fsdp_reshard_after_forward
+    frees = policy == "always" or (policy == "default" and job.batching.accumulation > 1)
+    casting = Casting(dtype, frees, widens_gradients=job.kernels.update != "triton")
+    if job.layout.ranks == 1:
+        cast_whole_model(model, casting)
+    elif _has_whole_experts(job):
+        for block in model.blocks.values():
+            if block.is_moe:
+                cast_during(block, [block.moe.experts], casting)
+
+
+def _has_whole_experts(job: Job) -> bool:
+    """Whether no other rank holds a part of this rank's experts, so that they need no FSDP."""
+    return job.layout.expert == job.layout.ranks and not job.offloads
 
 
 Transform = Callable[[RankModel], None]
@@ -175,6 +194,7 @@ TRANSFORMS: Sequence[Transform] = (
     compile_blocks,
     local_weights,
     time_blocks,
+    cast_unsharded,
     fsdp,
 )
 

@@ -59,12 +59,12 @@ def update(state: TrainState, stats: DeviceStats, step: int, lr: float, clip: fl
 
 def inputs(state: TrainState, part: Microbatch, batch: Batch, exact_dispatch: bool) -> Inputs:
     """Return this rank's tokens of a microbatch, on its device."""
-    world = state.world
+    world, kernels = state.world, state.job.kernels
     tokens, labels, positions, documents = part.to(world.device)
     if positions is None:
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
     context = ForwardContext(
-        kernels=state.job.kernels,
+        kernels=dataclasses.replace(kernels, saves_memory=True) if exact_dispatch else kernels,
         positions=world.own_positions(positions),
         documents=documents,
         # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.

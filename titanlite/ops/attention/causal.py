@@ -13,9 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from titanlite.ops.attention import flash
+from titanlite.ops.attention import cudnn, flash
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
+
+WIDEST_FLASH_HEAD = 192
+"""FlashAttention-2 has a backward for heads up to this width on every card."""
 
 
 def attention(
@@ -30,8 +33,9 @@ def attention(
     """Attend within each row. All tensors are [batch, seq, heads, width]; sinks are [heads]."""
     window = mask.window if mask.window < q.shape[1] else 0
     plain = sinks is None and not window and mask.documents is None
-    if plain and q.shape[-1] == v.shape[-1] and kernels.attention != "matmul":
-        # PyTorch then picks the card's best kernel, which may be cuDNN's.
+    # On a GPU PyTorch may pick cuDNN, so it is asked only for heads that ours cannot take.
+    is_too_wide = kernels.attention != "matmul" and q.shape[-1] > WIDEST_FLASH_HEAD
+    if plain and q.shape[-1] == v.shape[-1] and (kernels.attention == "cpu_flash" or is_too_wide):
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return out.transpose(1, 2)
@@ -61,6 +65,15 @@ def _widen(*tensors: Tensor) -> list[Tensor]:
     ]
 
 
+def _kernel_for(backend: str, q: Tensor, v: Tensor, mask: Mask) -> str:
+    """PyTorch gives cuDNN no window, and cuDNN would plan anew for each number of documents."""
+    if backend != "cudnn":
+        return backend
+    is_causal_only = not mask.window and mask.documents is None
+    applies = is_causal_only and cudnn.has_widths(q.shape[-1], v.shape[-1]) and q.shape[1] > 1
+    return "cudnn" if applies else "flash"
+
+
 @torch.library.custom_op("titanlite::attention_forward", mutates_args=())
 def attention_forward(
     q: Tensor,
@@ -72,11 +85,16 @@ def attention_forward(
     scale: float,
     implementation: str,
 ) -> tuple[Tensor, Tensor]:
-    wide_q, wide_k, wide_v = _widen(q, k, v)
-    out, lse = flash.forward(implementation, wide_q, wide_k, wide_v, Mask(window, documents), scale)
+    mask = Mask(window, documents)
+    kernel = _kernel_for(implementation, q, v, mask)
+    if kernel == "cudnn":
+        out, lse = cudnn.forward(q, k, v, scale)
+    else:
+        wide_q, wide_k, wide_v = _widen(q, k, v)
+        out, lse = flash.forward(kernel, wide_q, wide_k, wide_v, mask, scale)
     out = out[..., : v.shape[-1]].contiguous()
     if sinks is not None:
-        with_sink = torch.logaddexp(lse, sinks.float()[:, None])
+        with_sink = torch.logaddexp(lse, sinks[:, None])
         out *= (lse - with_sink).exp().mT[..., None]
         lse = with_sink
     return out, lse.contiguous()
@@ -95,10 +113,13 @@ def attention_backward(
     scale: float,
     implementation: str,
 ) -> list[Tensor]:
-    grad, wide_q, wide_k, wide_v, out = _widen(grad, q, k, v, out)
-    grads = flash.backward(
-        implementation, grad, wide_q, wide_k, wide_v, out, lse, Mask(window, documents), scale
-    )
+    mask = Mask(window, documents)
+    kernel = _kernel_for(implementation, q, v, mask)
+    if kernel == "cudnn":
+        grads = cudnn.backward(grad, q, k, v, out, lse, scale)
+    else:
+        grad, wide_q, wide_k, wide_v, out = _widen(grad, q, k, v, out)
+        grads = flash.backward(kernel, grad, wide_q, wide_k, wide_v, out, lse, mask, scale)
     return [g[..., : t.shape[-1]].contiguous() for g, t in zip(grads, (q, k, v), strict=True)]
 
 

@@ -27,6 +27,7 @@ class GroupedMatmuls:
 
     def _gather(self, by_token: Tensor, rows: slice, columns: slice) -> Tensor:
         if by_token is self.reused and self.kept:
+            assert columns in (EVERY, slice(0, self.tiling.dim))
             return self.kept.pop()
         gathered = self.row_ops.gather(by_token[:, columns], rows)
         if by_token is self.reused:

@@ -70,12 +70,15 @@ class Options(NamedTuple):
     recipe: str
     emulate: bool
     training: bool
+    saves_sorted_input: bool
 
 
 _OPTIONS_SCHEMA = (
     "float limit, int? capacity, int workspace, str backend, str compiler, str recipe, "
-    "bool emulate, bool training"
+    "bool emulate, bool training, bool saves_sorted_input"
 )
+MOST_ROWS_PER_TOKEN = 1.5
+"""Up to this, backward gets the input as sorted rows, and need not gather it a second time."""
 _DIFFERENTIABLE = ("x", "scores", *ExpertWeights._fields)
 
 
@@ -99,6 +102,10 @@ def routed_experts(
     if kernels.experts == "reference":
         assert not precision.recipe and adapters is None, "the reference would ignore them"
         return reference_experts(x, ids, scores, *weights, limit)
+    is_plain = not precision.recipe and adapters is None
+    saves_sorted_input = is_plain and _is_worth_saving_sorted(
+        x, ids, weights.w13, capacity, kernels
+    )
     if precision.recipe and capacity is None:
         capacity = ids.numel()
     return experts_forward(
@@ -115,7 +122,22 @@ def routed_experts(
         recipe=precision.recipe,
         emulate=precision.emulate,
         training=torch.is_grad_enabled(),
+        saves_sorted_input=saves_sorted_input,
     )[0]
+
+
+def _is_worth_saving_sorted(
+    x: Tensor, ids: Tensor, w13: Tensor, capacity: int | None, kernels: Kernels
+) -> bool:
+    """A token from another rank has few of its experts here, so its sorted rows are hardly more."""
+    is_gathered_again = (
+        torch.is_grad_enabled() and w13.requires_grad and kernels.experts != "triton"
+    )
+    if capacity is None or kernels.saves_memory or not is_gathered_again:
+        return False
+    rows = grouped.row_count(ids, len(w13), capacity)
+    is_one_block = rows * x.shape[1] * x.element_size() <= kernels.workspace
+    return is_one_block and rows <= MOST_ROWS_PER_TOKEN * len(x)
 
 
 def reference_experts(
@@ -153,16 +175,16 @@ def sort_of(backend: str) -> Callable[..., Sorted]:
 
 
 def _row_ops(tiling: ExpertTiling, ids: Tensor, options: Options) -> RowOps:
-    if options.backend == "grouped_triton":
+    if needs_triton("experts", options.backend):
         from titanlite.ops.triton.rows import TritonRows
 
         return TritonRows(tiling, ids)
-    return TorchRows(tiling, options.compiler)
+    return TorchRows(tiling, ids, options.compiler)
 
 
 def _matmuls(
     tiling: ExpertTiling,
-    ids: Tensor,
+    row_ops: RowOps,
     adapters: list[Tensor],
     options: Options,
     reused: Tensor | None = None,
@@ -172,23 +194,18 @@ def _matmuls(
 
         assert not options.recipe and not adapters
         return TritonMatmuls(tiling)
-    row_ops = _row_ops(tiling, ids, options)
     base = GroupedMatmuls(tiling, row_ops, reused)
     if options.recipe:
         base = QuantizedMatmuls(tiling, row_ops, Precision(options.recipe, options.emulate))
     return AdaptedMatmuls(base, Adapters(*adapters)) if adapters else base
 
 
-def _gates(ids: Tensor, scores: Tensor, like: Tensor) -> Tensor:
-    """Return the scores as [tokens, experts], which makes the output bias one small matmul."""
-    return like.new_zeros(len(ids), len(like) + 1).scatter_(1, ids, scores.to(like.dtype))[:, :-1]
-
-
 @torch.library.custom_op(
     "titanlite::experts_forward",
     mutates_args=(),
     schema="(Tensor x, Tensor ids, Tensor scores, Tensor w13, Tensor w2, Tensor? b13, Tensor? b2, "
-    f"Tensor[] adapters, *, {_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"Tensor[] adapters, *, {_OPTIONS_SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def experts_forward(
     x: Tensor,
@@ -200,17 +217,22 @@ def experts_forward(
     b2: Tensor | None,
     adapters: list[Tensor],
     **keywords: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the output, and then what backward needs: the pre-activation and the sort."""
+) -> tuple[Tensor, ...]:
+    """Return the output, and for backward the sorted input if saved, the pre-activation and the sort."""
     options = Options(**keywords)
     align = alignment(options.recipe)
     order = sort_of(options.backend)(ids, len(w13), options.capacity, align, options.training)
-    matmuls = _matmuls(_tiling(order, scores, x, options), ids, adapters, options)
+    tiling = _tiling(order, scores, x, options)
+    row_ops = _row_ops(tiling, ids, options)
+    matmuls = _matmuls(
+        tiling, row_ops, adapters, options, x if options.saves_sorted_input else None
+    )
     pre, weighted = matmuls.up(x, w13, b13)
     out = matmuls.down(weighted, w2.mT)
     if b2 is not None:
-        out.addmm_(_gates(ids, scores, b2), b2)
-    return out, pre, *order
+        out.addmm_(row_ops.gates(), b2)
+    kept = matmuls.kept if isinstance(matmuls, GroupedMatmuls) else []
+    return out, kept[0] if kept else x.new_empty(0), pre, *order
 
 
 @experts_forward.register_fake
@@ -219,7 +241,8 @@ def _(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, *_: Any, **keywords: 
     align = alignment(options.recipe)
     rows = grouped.row_count(ids, experts, options.capacity, align, options.training)
     order = [ids.new_empty(size, dtype=torch.int32) for size in (rows, ids.shape, experts)]
-    return x.new_empty(x.shape), x.new_empty(rows, w13.shape[1]), *order
+    sorted_input = x.new_empty((rows, x.shape[1]) if options.saves_sorted_input else (0,))
+    return x.new_empty(x.shape), sorted_input, x.new_empty(rows, w13.shape[1]), *order
 
 
 class Saved(NamedTuple):
@@ -251,25 +274,25 @@ def experts_backward(
     options = Options(**keywords)
     x, ids, scores, w13, w2, b13, b2, pre, pairs, slots, ends = Saved(*saved)
     tiling = _tiling(Sorted(pairs, slots, ends), scores, grad, options)
-    matmuls = _matmuls(tiling, ids, adapters, options, reused=grad if "w2" in wanted else None)
+    row_ops = _row_ops(tiling, ids, options)
+    matmuls = _matmuls(tiling, row_ops, adapters, options, reused=grad if "w2" in wanted else None)
     grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre, b13)
     found, of_adapters = {}, []
     if isinstance(matmuls, AdaptedMatmuls) and x is not None:
         of_adapters = list(matmuls.adapter_gradients(x, grad, grad_pre, weighted))
     if "scores" in wanted:
-        found["scores"] = grad_row_scores.index_select(0, slots.flatten()).view_as(scores)
-        if b2 is not None:
-            found["scores"] += (grad @ b2.T).gather(1, ids.clamp(max=len(b2) - 1))
-        if tiling.padded:
-            found["scores"].masked_fill_(slots == len(pairs) - 1, 0)
+        through_bias = None if b2 is None else grad @ b2.T
+        found["scores"] = row_ops.score_gradient(grad_row_scores, through_bias)
     if "w2" in wanted:
         found["w2"] = matmuls.weight_gradient(grad, weighted, token_side_first=True)
     del weighted
     if "b2" in wanted and b2 is not None:
-        found["b2"] = _gates(ids, scores, b2).T @ grad
+        found["b2"] = row_ops.gates().T @ grad
     if "x" in wanted:
         found["x"] = matmuls.down(grad_pre, w13)
-    if "w13" in wanted and x is not None:
+    if x is not None and options.saves_sorted_input:
+        found["w13"] = F.grouped_mm(grad_pre.T, x, offs=ends)
+    elif x is not None and "w13" in wanted:
         found["w13"] = matmuls.weight_gradient(x, grad_pre, token_side_first=False)
     if "b13" in wanted:
         found["b13"] = matmuls.bias_gradient(grad_pre)
@@ -286,14 +309,17 @@ def _(grad: Tensor, saved: list[Any], adapters: list[Tensor], wanted: list[str],
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Any) -> None:
     x, ids, scores, w13, w2, b13, b2, adapters = inputs
-    _out, *for_backward = output
+    _out, sorted_input, *for_backward = output
     assert keyword_only_inputs["training"], "the weights' gradients need the sort's blank rows"
     tensors = zip(_DIFFERENTIABLE, (x, scores, w13, w2, b13, b2), strict=True)
     ctx.wanted = [name for name, t in tensors if t is not None and t.requires_grad]
     ctx.options = keyword_only_inputs
-    x = x if w13.requires_grad or adapters else None
+    if keyword_only_inputs["saves_sorted_input"]:
+        x = sorted_input
+    elif not (w13.requires_grad or adapters):
+        x = None
     ctx.save_for_backward(*Saved(x, ids, scores, w13, w2, b13, b2, *for_backward), *adapters)
-    ctx.mark_non_differentiable(*for_backward)
+    ctx.mark_non_differentiable(sorted_input, *for_backward)
     ctx.set_materialize_grads(False)
 
 

@@ -42,12 +42,21 @@ class RowOps(Protocol):
     def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
         """Sum each token's rows. `product` computes a block of their columns."""
 
+    def gates(self) -> Tensor:
+        """Return the scores as [tokens, experts], which makes the output bias one small matmul."""
+
+    def score_gradient(self, by_row: Tensor, by_expert: Tensor | None) -> Tensor:
+        """Return, as [tokens, top_k], each pair's value in `by_row` plus that in `by_expert`.
+
+        `by_expert` is [tokens, experts]. An absent pair gets zero.
+        """
+
 
 class TorchRows:
     """PyTorch's operators. A `compiler` fuses the activation and its backward."""
 
-    def __init__(self, tiling: ExpertTiling, compiler: str = "") -> None:
-        self.tiling, self.compiler = tiling, compiler
+    def __init__(self, tiling: ExpertTiling, ids: Tensor, compiler: str = "") -> None:
+        self.tiling, self.ids, self.compiler = tiling, ids, compiler
 
     def gather(self, by_token: Tensor, rows: slice) -> Tensor:
         return by_token.index_select(0, self.tiling.tokens[rows])
@@ -88,13 +97,27 @@ class TorchRows:
 
         return grouped.join(tiling.column_blocks, 1, summed)
 
+    def gates(self) -> Tensor:
+        tiling, ids = self.tiling, self.ids
+        scores = tiling.pair_scores.view_as(ids).to(tiling.dtype)
+        return scores.new_zeros(len(ids), len(tiling.order.ends) + 1).scatter_(1, ids, scores)[
+            :, :-1
+        ]
+
+    def score_gradient(self, by_row: Tensor, by_expert: Tensor | None) -> Tensor:
+        pairs, slots, ends = self.tiling.order
+        total = by_row.index_select(0, slots.flatten()).view_as(slots)
+        if by_expert is not None:
+            total += by_expert.gather(1, self.ids.clamp(max=len(ends) - 1))
+        return total.masked_fill_(slots == len(pairs) - 1, 0) if self.tiling.padded else total
+
 
 def sum_present(rows: Tensor, slots: Tensor, present: Tensor, backend: str) -> Tensor:
     """Add up, in a fixed order, the rows that each token's `present` slots name.
 
-    `backend` is the experts'. Rows of scores are too narrow for its kernel's 16-byte loads.
+    `backend` is the experts'.
     """
-    if needs_triton("experts", backend) and rows.shape[1] % 8 == 0:
+    if needs_triton("experts", backend):
         from titanlite.ops.triton import rows as triton_rows
 
         return triton_rows.sum_present(rows, slots, present)

@@ -119,7 +119,7 @@ def activate_backward_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ):
-    """Fill `grad_pre`, `weighted` and `grad_scores`. It and `grad` start at the row `first`."""
+    """Fill the three results. `grad` and `grad_scores` start at the row `first`."""
     row, in_use = _rows(first, stop, ends + experts - 1, BM)
     score, expert = _score_and_expert(row, in_use, pairs, slots, scores, ids)
     overlap = tl.zeros((BM, BN), tl.float32)

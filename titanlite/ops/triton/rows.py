@@ -1,5 +1,6 @@
 """The work between the experts' matmuls, as one pass over memory for each step."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,16 +8,18 @@ from torch import Tensor
 from triton import cdiv
 
 from titanlite.ops.experts.grouped import ExpertTiling
-from titanlite.ops.triton import launch, row_kernels, sums
+from titanlite.ops.triton import launch, row_kernels, score_kernels, sums
+
+SCORES_BLOCK = 512
 
 
 class TritonRows:
-    """It leaves the bias out of the pre-activation, which it therefore never writes."""
+    """The bias is added as the pre-activation is read, so that is never written."""
 
     def __init__(self, tiling: ExpertTiling, ids: Tensor) -> None:
-        self.tiling = tiling
+        self.tiling, self.ids = tiling, ids.contiguous()
         pairs, slots, ends = tiling.order
-        self.routing = pairs, slots.contiguous(), tiling.pair_scores, ids.contiguous(), ends
+        self.routing = pairs, slots.contiguous(), tiling.pair_scores, self.ids, ends
         self.experts = len(ends)
 
     def gather(self, by_token: Tensor, rows: slice) -> Tensor:
@@ -64,6 +67,27 @@ class TritonRows:
     def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
         return combine(self.tiling, product)
 
+    def gates(self) -> Tensor:
+        gates = self.ids.new_empty(len(self.ids), self.experts, dtype=self.tiling.dtype)
+        launch.run(
+            score_kernels.gates_kernel,
+            (cdiv(gates.numel(), SCORES_BLOCK),),
+            (self.ids, self.tiling.pair_scores, gates, gates.numel(), self.experts),
+            {"TOP_K": self.tiling.top_k, "BLOCK": SCORES_BLOCK},
+        )
+        return gates
+
+    def score_gradient(self, by_row: Tensor, by_expert: Tensor | None) -> Tensor:
+        order, out = self.tiling.order, by_row.new_empty(self.ids.shape)
+        inputs = _contiguous(by_row, by_expert, self.ids, order.slots, order.ends)
+        launch.run(
+            score_kernels.score_gradient_kernel,
+            (cdiv(out.numel(), SCORES_BLOCK),),
+            (*inputs, out, out.numel(), self.experts),
+            {"TOP_K": self.tiling.top_k, "BLOCK": SCORES_BLOCK},
+        )
+        return out
+
 
 def combine(tiling: ExpertTiling, product: Callable[[slice], Tensor]) -> Tensor:
     """Sum each token's rows, one block of columns at a time, straight into the result."""
@@ -84,14 +108,14 @@ def _sum_into(
     out: Tensor, rows: Tensor, slots: Tensor, present: Tensor | None, ends: Tensor | None
 ) -> None:
     tokens, width = out.shape
-    assert width % 8 == 0
+    unit = math.gcd(width, 8)
     tile = launch.row_tile(4, 256, out)
-    sizes = tokens, width // 8, 0 if ends is None else len(ends)
+    sizes = tokens, width // unit, 0 if ends is None else len(ends)
     launch.run(
         sums.combine_kernel,
         (cdiv(tokens, tile["BM"]), cdiv(width, tile["BN"])),
         (*_contiguous(rows, slots, present), ends, out, *sizes),
-        {"OUT_STRIDE": out.stride(0), "TOP_K": slots.shape[1], **tile},
+        {"UNIT": unit, "OUT_STRIDE": out.stride(0), "TOP_K": slots.shape[1], **tile},
     )
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from titanlite.ops.triton.loops import loaded_range
 
 
-@triton.jit(do_not_specialize=["tokens", "eights", "experts"])
+@triton.jit(do_not_specialize=["tokens", "units", "experts"])
 def combine_kernel(
     rows: tl.tensor,
     slots: tl.tensor,
@@ -14,8 +14,9 @@ def combine_kernel(
     ends: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    eights: tl.tensor,
+    units: tl.tensor,
     experts: tl.tensor,
+    UNIT: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
     BM: tl.constexpr,
@@ -25,7 +26,7 @@ def combine_kernel(
 
     It reads only the slots that are `present`, or without that, those before the last of `ends`.
     """
-    width = eights * 8
+    width = units * UNIT  # The compiler then knows how rows are aligned.
     token = (tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
     columns = (tl.program_id(1) * BN + tl.arange(0, BN))[None, :]
     inside = (token < tokens) & (columns < width)

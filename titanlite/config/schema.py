@@ -109,7 +109,7 @@ class OptimizerConfig(Section):
     weight_decay: NonNegativeFloat = 0.1
     """Applied to every parameter, as in torchtitan."""
     implementation: Literal["fused", "foreach", "for-loop"] = "fused"
-    """Which of PyTorch's kernels runs the update."""
+    """Which of PyTorch's kernels runs the update. With fused, kernels.update may take a part."""
 
 
 class LrScheduler(Section):

@@ -43,7 +43,7 @@ def adam_update(
             from titanlite.ops.triton.adam import update
 
             update(*each, step)
-        else:  # It takes many tensors in one launch.
+        else:  # PyTorch's kernel updates many tensors in one launch.
             by_pytorch.append(each)
     if by_pytorch:
         _pytorch_update(by_pytorch, step, implementation)

@@ -146,7 +146,8 @@ def pytorch_kernels(
 ) -> Kernels:
     """Return the backends that need nothing but PyTorch, and so no check at start-up."""
     target = Target(capability_of(device), dtype)
-    return Kernels(workspace_bytes(target, workspace_mib), candidates("attention", target)[-1])
+    attention = candidates("attention", target)[-1]  # cuDNN comes first, and needs the check.
+    return Kernels(workspace_bytes(target, workspace_mib), attention)
 
 
 def triton_obstacle(device: torch.device) -> str | None:

@@ -135,8 +135,8 @@ def _first_that_passes(
 ) -> Kernels:
     for index, (name, kernels) in enumerate(attempts):
         # On a CPU, PyTorch's paths are the very ones that the tests run.
-        is_tested = world.device.type != "cuda" and not needs_triton(op, name)
-        if is_tested or name == "reference" or (op, name) == ("update", "torch"):
+        is_pytorch_on_cpu = world.device.type != "cuda" and not needs_triton(op, name)
+        if is_pytorch_on_cpu or name == "reference" or (op, name) == ("update", "torch"):
             return kernels
         obstacle = triton_obstacle(world.device) if needs_triton(op, name) else None
         # Every rank hears of every failure, so that all of them fall back together.

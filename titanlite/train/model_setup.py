@@ -160,7 +160,7 @@ def cast_unsharded(part: RankModel) -> None:
     job, model, dtype = part.job, part.model, part.job.target.dtype
     if job.offloads or all(weight.dtype == dtype for weight in model.parameters()):
         return
-    # In a step of one microbatch, the copies fit in the room that the gradients take later.
+    # Kept copies raise the peak. With several microbatches, the gradients are in it as well.
     policy = job.config.parallelism.fsdp_reshard_after_forward
     frees = policy == "always" or (policy == "default" and job.batching.accumulation > 1)
     casting = Casting(dtype, frees, widens_gradients=job.kernels.update != "triton")

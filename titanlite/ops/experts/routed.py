@@ -246,7 +246,10 @@ def _(x: Tensor, ids: Tensor, scores: Tensor, w13: Tensor, *_: Any, **keywords: 
 
 
 class Saved(NamedTuple):
-    """What backward gets from forward. The input is left out if no weight's gradient needs it."""
+    """What backward gets from forward. The input is left out if no weight's gradient needs it.
+
+    Under `saves_sorted_input` it has a row for each sorted row, and not for each token.
+    """
 
     x: Tensor | None
     ids: Tensor

@@ -70,6 +70,11 @@ def set_gradient_of_any_dtype(weight: Tensor, gradient: Tensor) -> None:
     weight.grad = gradient
 
 
+def has_hooks(module: nn.Module) -> bool:
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -86,9 +91,15 @@ def with_compiler_settings(graph: Callable[..., Any], most_variants: int) -> Cal
         # It would keep SwiGLU's result, which we ask to have remade: 7 GiB in Llama 3 8B.
         partitioning["ban_recompute_materialized_backward"] = False
     more_variants = torch._dynamo.config.patch(recompile_limit=most_variants)
-    # Inductor would move the shared experts out from under the tokens' transfer.
-    in_our_order = inductor_config.patch(reorder_for_peak_memory=False)
-    return more_variants(in_our_order(torch._functorch.config.patch(partitioning)(graph)))
+    for_inductor = inductor_config.patch(
+        # It would move the shared experts out from under the tokens' transfer.
+        reorder_for_peak_memory=False,
+        # It would make a merged matmul's gradient in a kernel of its own, which reads its inputs
+        # once for each part.
+        max_pointwise_cat_inputs=1,
+        max_complex_pointwise_cat_inputs=1,
+    )
+    return more_variants(for_inductor(torch._functorch.config.patch(partitioning)(graph)))
 
 
 def is_compile_error(error: Exception) -> bool:
@@ -164,6 +175,59 @@ def remove_fsdp_forward_hooks(module: nn.Module) -> None:
     state = module._get_fsdp_state()  # type: ignore[operator]
     state._pre_forward_hook_handle.remove()
     state._post_forward_hook_handle.remove()
+
+
+def fsdp_weights(root: nn.Module) -> dict[nn.Module, Any]:
+    """For each module under `root`, return FSDP's record of its `weight`, with that one's group."""
+    found = {}
+    for module in root.modules():
+        state: Any = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in groups or filter(None, [getattr(state, "_fsdp_param_group", None)]):
+            for held in group.fsdp_params:
+                if (
+                    held._module_info.param_name == "weight"
+                    and not held._module_info.shared_modules
+                ):
+                    found[held._module_info.module] = group, held
+    return found
+
+
+def fsdp_gathers_together_unpadded(weights: list[Any]) -> bool:
+    """A group of one rank gathers nothing, and copies each weight in a way of its own."""
+    group = weights[0][0]
+    ranks = getattr(group.mesh_info, "shard_mesh_size", 1)
+    return ranks > 1 and all(
+        theirs is group and held.fsdp_placement.dim == 0 and held._orig_size[0] % ranks == 0
+        for theirs, held in weights
+    )
+
+
+def fsdp_gathered_size(weight: Any) -> int:
+    return weight[1]._orig_size.numel()
+
+
+def set_fsdp_gather_buffer(weight: Any, buffer: Any, index: int) -> None:
+    """Have FSDP gather a weight into `buffer.piece(index, ...)`, and not into a tensor of its own."""
+    held, make_parameter = weight[1], weight[1].init_unsharded_param
+
+    def init_outputs(sizes: Any, dtypes: Any, ranks: int, device: Any, *_: Any, **__: Any) -> None:
+        if not held.all_gather_outputs:
+            held.all_gather_outputs = [buffer.piece(index, dtypes[0], device)]
+
+    def init_parameter() -> None:
+        is_first = not hasattr(held, "_unsharded_param")
+        make_parameter()
+        if not buffer.is_allocated():
+            raise RuntimeError(
+                f"the FSDP of PyTorch {torch.__version__} has resized a shared buffer"
+            )
+        if is_first:  # FSDP takes the weight to be at the start of its storage.
+            plain = getattr(held._unsharded_param, "_local_tensor", held._unsharded_param)
+            plain.data = held.all_gather_outputs[0].view(held._orig_size)
+
+    held.init_all_gather_outputs, held.init_unsharded_param = init_outputs, init_parameter
+    held.alloc_all_gather_outputs = buffer.allocate
 
 
 def fsdp_phases() -> tuple[type, dict[str, bool]]:

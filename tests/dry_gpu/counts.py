@@ -28,10 +28,13 @@ FREE = {"empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided"
 FREE |= {"_unsafe_view", "record_stream", "set_", "detach", "_reinterpret_tensor"}
 GATHERS = {"index_select", "index", "gather", "embedding"}
 OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_"}
-HEAVY = re.compile(r"GemmUniversal|cudnn|flash_(fwd|bwd)|(up|down|back|weight|gemm)\w*_kernel$")
+HEAVY = re.compile(
+    r"GemmUniversal|cudnn|flash_(fwd|bwd)|(up|down|back|weight|gemm|attention)\w*_kernel$"
+)
 ATTENTION = {
     "cudnn": "cuDNN",
     "pytorch_flash": "FlashAttention-2",
+    "attention_forward_kernel": "Triton",
     "flex_attention": "flex",
     "fmha": "memory-efficient",
 }

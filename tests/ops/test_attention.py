@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICES, assert_matches, normal
+from tests.support.interpreter import interpreted
 from titanlite.ops.attention.causal import (
     attention,
     attention_backward,
@@ -16,6 +17,7 @@ KERNELS = [
     ("cpu", "matmul"),
     pytest.param("cuda", "flash", marks=pytest.mark.cuda),
     pytest.param("cuda", "cudnn", marks=pytest.mark.cuda),
+    pytest.param("cuda", "triton", marks=pytest.mark.cuda),
     pytest.param("cuda", "matmul", marks=pytest.mark.cuda),
 ]
 SEQ = TILE + 22
@@ -30,7 +32,29 @@ SEQ = TILE + 22
 def test_attention_matches_the_reference(
     window, packed, sinks, kv_heads, width, v_width, device, kernel
 ):
-    starts = [0, 1, 40, TILE + 3, SEQ, SEQ + TILE] if packed else [0, SEQ]
+    compare(device, kernel, window, packed, sinks, kv_heads, width, v_width)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (0, False, False, 2, 16, 16),
+        (7, False, True, 1, 12, 6),
+        (0, True, False, 4, 192, 128),
+        (70, True, True, 2, 40, 24),
+    ],
+)
+def test_the_triton_kernels_match_the_reference_in_fp32(case):
+    interpreted(compare, "cpu", "triton", *case)
+
+
+def test_the_triton_kernels_find_a_document_among_more_than_one_load_of_offsets():
+    interpreted(compare, "cpu", "triton", 0, True, False, 4, 16, 16, range(0, 2 * SEQ, 3))
+
+
+def compare(device, kernel, window, packed, sinks, kv_heads, width, v_width, starts=None):
+    kernels = Kernels(0, kernel, masked_attention="flash" if kernel == "cudnn" else "")
+    starts = (starts or [0, 1, 40, TILE + 3, SEQ, SEQ + TILE]) if packed else [0, SEQ]
     owner = torch.tensor([sum(i >= s for s in starts) for i in range(2 * SEQ)]).view(2, 1, SEQ)
     allowed = torch.ones(SEQ, SEQ, dtype=torch.bool).tril().triu(1 - (window or SEQ))
     allowed = (allowed & (owner[..., None] == owner[..., None, :])).to(device)
@@ -38,7 +62,7 @@ def test_attention_matches_the_reference(
     mask = Mask(window, documents if packed else None)
     shapes = [(2, SEQ, 4, width), (2, SEQ, kv_heads, width), (2, SEQ, kv_heads, v_width)]
     assert_matches(
-        lambda *tensors: attention(*tensors, mask, 0.3, Kernels(0, kernel)),
+        lambda *tensors: attention(*tensors, mask, 0.3, kernels),
         lambda *tensors: reference_attention(*tensors, allowed, 0.3),
         normal(device, *shapes, (4,) if sinks else None),
     )

@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.binaries import ROW_KERNELS, SCORE_KERNELS, build, launches
+from tests.support.binaries import ATTENTION, ROW_KERNELS, SCORE_KERNELS, build, launches
 from titanlite.models import FAMILIES
 from titanlite.ops.triton.launch import table
 
@@ -28,14 +28,15 @@ REAL = {
 }
 MOE = [name for name, shape in REAL.items() if shape.moe_layers]
 VOCABULARIES = list({shape.vocab_size: name for name, shape in REAL.items()}.values())
+HEADS = list({(shape.qk_width, shape.v_width): name for name, shape in REAL.items()}.values())
 
 
 def pytest_generate_tests(metafunc):
     if "flavor" not in metafunc.fixturenames:
         return
     cases = []
-    for kernel in MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS:
-        flavors = VOCABULARIES if "loss" in kernel else MOE
+    for kernel in ATTENTION + MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS:
+        flavors = VOCABULARIES if "loss" in kernel else HEADS if kernel in ATTENTION else MOE
         for arch in SHARED_KIB:
             chosen = [flavors[len(cases) % len(flavors)]]
             if metafunc.config.getoption("every_build"):
@@ -57,12 +58,13 @@ def assert_fits(binary, arch):
 def test_the_kernel_builds_and_fits_the_card(kernel, arch, flavor):
     binary = build(launches(REAL[flavor], arch)[kernel], arch)
     assert_fits(binary, arch)
-    if kernel in MATMULS:
+    if kernel in MATMULS + ATTENTION:
         assert TENSOR_CORES[arch] in binary.ptx
         # Operands arrive 16 bytes at a time and ahead of their use, and results leave as widely.
         assert "cp.async.cg" in binary.ptx
         assert "st.global.v4" in binary.ptx
-        assert not re.search(r"(ld|st)\.global\.b16", binary.ptx)
+        sinks = kernel == "attention" and REAL[flavor].sinks
+        assert len(re.findall(r"(ld|st)\.global\.b16", binary.ptx)) == sinks
     elif kernel not in SCORE_KERNELS:  # Those look up single numbers.
         assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", binary.ptx)
     if kernel in ("combine", *ROW_KERNELS) and kernel not in ("count", "place"):
@@ -81,5 +83,6 @@ def test_fp32_builds_without_rounding_to_tf32(kernel):
 def test_the_table_has_a_default_for_every_card_and_kernel():
     assert table().keys() == SHARED_KIB.keys()
     for kernels in table().values():
-        assert kernels.keys() == {"up", "down", "back", "weight"}
-        assert all("default" in entries for entries in kernels.values())
+        assert all("default" in kernels[name] for name in ("up", "down", "back", "weight"))
+        for name in ("forward", "queries", "keys"):
+            assert list(kernels[f"attention_{name}"]) == ["64", "128", "192"]

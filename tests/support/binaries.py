@@ -13,8 +13,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature  # Private in 3.6 and 3.7.
 
 from titanlite.ops.adam import AdamStep, Moments
+from titanlite.ops.attention.flash import Mask
 from titanlite.ops.experts import grouped
-from titanlite.ops.triton import adam, launch
+from titanlite.ops.triton import adam, attention, launch
 from titanlite.ops.triton.experts import TritonMatmuls
 from titanlite.ops.triton.loss import cross_entropy
 from titanlite.ops.triton.rows import TritonRows, sum_present
@@ -30,6 +31,7 @@ ROW_KERNELS = [
     "sum_present",
     "adam",
 ]
+ATTENTION = ["attention", "attention_queries", "attention_keys", "attention_values"]
 SCORE_KERNELS = ["gates", "score_gradient"]
 
 
@@ -82,6 +84,12 @@ def _run_every_kernel(shape, dtype, tokens, seen):
     cross_entropy(logits, labels, dtype, True)
     cross_entropy(logits, labels, dtype, False)
     found = {"loss": seen[0], "validation_loss": seen[1]}
+    q, k = (empty(1, tokens, heads, shape.qk_width) for heads in (shape.n_heads, shape.kv_heads))
+    v, sinks = empty(1, tokens, shape.kv_heads, shape.v_width), empty(shape.n_heads)
+    mask = Mask(shape.sliding_window, empty(9, dtype=torch.int32))
+    out, lse = attention.forward(q, k, v, sinks if shape.sinks else None, mask, 0.1)
+    attention.backward(out, q, k, v, out, lse, mask, 0.1)
+    found |= dict(zip(ATTENTION, [*seen[2:5], seen[-1]], strict=True))
     if not shape.moe_layers:
         return found
 

@@ -278,13 +278,14 @@ class Lora(Section):
 
 
 class KernelsConfig(Section):
-    attention: Literal["auto", "flash", "matmul"] = "auto"
-    """Auto is a fused kernel, except in fp32 on a GPU: cuDNN's on Hopper and Blackwell where it
-    applies, and otherwise flash, which is FlashAttention-2. Matmul is plain PyTorch, and slow."""
+    attention: Literal["auto", "cudnn", "triton", "flash", "flash3", "flash4", "matmul"] = "auto"
+    """On Hopper and Blackwell, auto times those that apply, once for layers with a window or with
+    documents and once for the rest. Elsewhere, and in deterministic mode, it is flash, which is
+    FlashAttention-2. Matmul is plain PyTorch, and slow. It is auto in fp32 on a GPU."""
     experts: Literal["auto", "grouped_triton", "grouped_mm", "triton", "reference"] = "auto"
     """What runs the experts. grouped_triton puts Triton kernels around PyTorch's grouped_mm, and
-    is auto in bf16 on Hopper and Blackwell. Auto is triton on other GPUs, and grouped_mm on a CPU.
-    The reference runs every expert on every token."""
+    in bf16 on Hopper and Blackwell auto times it against triton. Auto is triton on other GPUs, and
+    grouped_mm on a CPU. The reference runs every expert on every token."""
     loss: Literal["auto", "torch", "triton", "reference"] = "auto"
     """What turns logits into their gradient. Auto is triton on a GPU, unless the loss is compiled.
     The reference keeps all logits in fp32."""

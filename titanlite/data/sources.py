@@ -21,6 +21,7 @@ from titanlite.data.stream import Stream, check_ids
 from titanlite.data.token_files import TokenFile, open_token_file
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError, did_you_mean
+from titanlite.files import cache_home
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,7 @@ def _digest(*values: object) -> str:
 class Opener:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, cache: str | None = None) -> None:
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "titanlite"
-        self.cache = Path(cache or home).expanduser()
+        self.cache = Path(cache).expanduser() if cache else cache_home()
         self.foreign: list[Path] = []
         """The token files that have ids which the tokenizer lacks, so another one made them."""
 

@@ -8,6 +8,7 @@ from titanlite.nn.context import ForwardContext
 from titanlite.nn.init import Init
 from titanlite.nn.layers import Linear, RmsNorm, parameter
 from titanlite.nn.mixer import Mixer
+from titanlite.nn.projections import project
 from titanlite.nn.sharding import Sharding
 from titanlite.ops.attention.causal import attention, reference_attention
 from titanlite.ops.attention.flash import Mask
@@ -55,6 +56,7 @@ class GroupedQueryAttention(Mixer):
         by_input="wo",
     )
     handles = ("attention_bias", "qk_norm", "sinks", "sliding_window", "mask_documents")
+    projections = ("wq", "wk", "wv")
 
     def __init__(self, config: MixerConfig) -> None:
         super().__init__()
@@ -71,11 +73,11 @@ class GroupedQueryAttention(Mixer):
         self.attend = CausalAttention(config)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        q = self.wq(x).unflatten(-1, (-1, self.head_dim))
-        k = self.wk(x).unflatten(-1, (-1, self.head_dim))
-        v = self.wv(x).unflatten(-1, (-1, self.head_dim))
+        q, k, v = project(x, self.wq, self.wk, self.wv)
+        q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in (q, k, v))
         q = context.rotate(self.q_norm(q))
         k = context.rotate(self.k_norm(k))
+        v = v.contiguous()  # As a view, v would keep q and k alive as they were before.
         return self.wo(self.attend(q, k, v, context, self.sinks).flatten(2))
 
     def flops_per_token(self, seq_len: int) -> int:

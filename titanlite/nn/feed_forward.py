@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from titanlite.nn.block_config import FeedForwardConfig
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.layers import Linear
+from titanlite.nn.projections import project
 from titanlite.nn.sharding import Sharding
 from titanlite.ops.swiglu import swiglu
 
@@ -13,6 +14,7 @@ class FeedForward(nn.Module):
     sharding = Sharding(
         context_parallel=True, tensor_parallel=True, by_output=("w1", "w3"), by_input="w2"
     )
+    projections = ("w1", "w3")
 
     def __init__(self, config: FeedForwardConfig) -> None:
         super().__init__()
@@ -22,4 +24,4 @@ class FeedForward(nn.Module):
         self.activation = swiglu
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.w2(self.activation(self.w1(x), self.w3(x)))
+        return self.w2(self.activation(*project(x, self.w1, self.w3)))

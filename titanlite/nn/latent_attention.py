@@ -9,6 +9,7 @@ from titanlite.nn.context import ForwardContext
 from titanlite.nn.init import Init
 from titanlite.nn.layers import Linear, RmsNorm, parameter
 from titanlite.nn.mixer import Mixer
+from titanlite.nn.projections import project
 from titanlite.nn.sharding import Sharding
 
 LATENT_NORM_EPS = 1e-6  # transformers fixes it, whatever the model's other norms use.
@@ -40,15 +41,18 @@ class LatentAttention(Mixer):
         self.wkv_a = Linear(dim, self.kv_rank + self.rope_dim, std, bias)
         self.kv_norm = RmsNorm(self.kv_rank, LATENT_NORM_EPS)
         self.wkv_b = Linear(self.kv_rank, heads * (self.nope_dim + self.v_dim), std)
+        self.projections = ("wq_a" if self.q_rank else "wq", "wkv_a")
         self.sinks = parameter(heads) if config.sinks else None
         self.inits = {"sinks": Init(config.output_std)}
         self.attend = CausalAttention(config)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         nope, rope = self.nope_dim, self.rope_dim
-        q = self.wq_b(self.q_norm(self.wq_a(x))) if self.q_rank else self.wq(x)
+        q, kv = project(x, self.wq_a if self.q_rank else self.wq, self.wkv_a)
+        q = self.wq_b(self.q_norm(q)) if self.q_rank else q
         q_nope, q_rope = q.unflatten(-1, (-1, nope + rope)).split([nope, rope], -1)
-        latent, k_rope = self.wkv_a(x).split([self.kv_rank, rope], -1)
+        kv = kv.contiguous()  # As a view, it would keep q alive.
+        latent, k_rope = kv.split([self.kv_rank, rope], -1)
         q = torch.cat([q_nope, context.rotate(q_rope, interleaved=True)], -1)
         latent = self.kv_norm(latent)
         k_rope = context.rotate(k_rope[:, :, None], interleaved=True)

@@ -17,6 +17,9 @@ def parameter(*shape: int) -> nn.Parameter:
 class Linear(nn.Linear):
     """A linear layer whose weight starts normal with deviation `std`, and whose bias starts at 0."""
 
+    lies_side_by_side = False
+    """Whether a pass finds its weight next to those of its module's other `projections`."""
+
     def __init__(self, inputs: int, outputs: int, std: float, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
         self.inits = {"weight": Init(std), "bias": ZEROS}

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from titanlite.ops.attention.flash_release import is_installed
 from titanlite.ops.compiler import missing_program
 from titanlite.ops.devices import Capability, capability_of
 
 MIB = 2**20
-OPS = ("attention", "experts", "loss", "update")
+ATTENTION_OPS = ("attention", "masked_attention")
+OPS = (*ATTENTION_OPS, "experts", "loss", "update")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Target:
         return self.capability is not None and self.capability[0] in (9, 10)
 
     @property
+    def outgrows_flash_2(self) -> bool:
+        """FlashAttention-2 leaves these cards' own matmul instructions unused."""
+        return self.has_flash_attention and self.is_hopper_or_blackwell
+
+    @property
     def has_native_grouped_mm(self) -> bool:
         """On other cards, and in other dtypes, grouped_mm reads its offsets on the host."""
         return self.is_hopper_or_blackwell and self.dtype == torch.bfloat16
@@ -54,24 +61,44 @@ class Backend:
     has_lora_and_8_bits: bool = False
     needs_triton: bool = False
     is_deterministic: bool = True
+    """Whether its backward always adds in the same order."""
+    could_win: Callable[[Target], bool] = lambda on: False
+    """Whether start-up times it against the op's others of which this is true."""
 
 
-_GROUPED_MM = Backend(
-    "experts", "grouped_mm", lambda on: True, can_compile=True, has_lora_and_8_bits=True
-)
-_GROUPED_TRITON = Backend(
-    "experts", "grouped_triton", lambda on: on.is_gpu, has_lora_and_8_bits=True, needs_triton=True
-)
+def _suits_flash_3(on: Target) -> bool:
+    is_hopper = on.capability is not None and on.capability[0] == 9
+    return on.has_flash_attention and is_hopper and is_installed("flash3")
 
-# Each op's backends are listed in order of preference.
-BACKENDS = (
+
+def _suits_flash_4(on: Target) -> bool:
+    return on.outgrows_flash_2 and is_installed("flash4")
+
+
+def _always(on: Target) -> bool:
+    return True
+
+
+_ATTENTION = (
+    Backend("attention", "flash3", _suits_flash_3, could_win=_always),
+    Backend("attention", "flash4", _suits_flash_4, could_win=_always),
+    # PyTorch gives cuDNN no window, and cuDNN would plan anew for each number of documents.
     Backend(
         "attention",
         "cudnn",
-        lambda on: on.has_flash_attention and on.is_hopper_or_blackwell,
+        lambda on: on.outgrows_flash_2,
         is_deterministic=False,
+        could_win=_always,
     ),
-    Backend("attention", "flash", lambda on: on.has_flash_attention),
+    Backend(
+        "attention", "triton", lambda on: on.outgrows_flash_2, needs_triton=True, could_win=_always
+    ),
+    Backend(
+        "attention",
+        "flash",
+        lambda on: on.has_flash_attention,
+        could_win=lambda on: not (_suits_flash_3(on) or _suits_flash_4(on)),
+    ),
     Backend("attention", "cpu_flash", lambda on: not on.is_gpu),
     Backend(
         "attention",
@@ -79,17 +106,32 @@ BACKENDS = (
         lambda on: on.is_gpu and not on.has_flash_attention,
         is_reference=True,
     ),
+)
+_GROUPED_MM = Backend("experts", "grouped_mm", _always, can_compile=True, has_lora_and_8_bits=True)
+_GROUPED_TRITON = Backend(
+    "experts",
+    "grouped_triton",
+    lambda on: on.is_gpu,
+    has_lora_and_8_bits=True,
+    needs_triton=True,
+    could_win=lambda on: on.has_native_grouped_mm,
+)
+
+# Each op's backends are listed in order of preference.
+BACKENDS = (
+    *_ATTENTION,
+    *(replace(each, op="masked_attention") for each in _ATTENTION if each.name != "cudnn"),
     replace(_GROUPED_TRITON, suits=lambda on: on.has_native_grouped_mm),
     replace(_GROUPED_MM, suits=lambda on: on.has_native_grouped_mm),
-    Backend("experts", "triton", lambda on: on.is_gpu, needs_triton=True),
+    Backend("experts", "triton", lambda on: on.is_gpu, needs_triton=True, could_win=_always),
     _GROUPED_TRITON,
     _GROUPED_MM,
     Backend("experts", "reference", lambda on: False, is_reference=True),
     Backend("loss", "triton", lambda on: on.is_gpu, needs_triton=True),
-    Backend("loss", "torch", lambda on: True, can_compile=True),
+    Backend("loss", "torch", _always, can_compile=True),
     Backend("loss", "reference", lambda on: False, is_reference=True),
     Backend("update", "triton", lambda on: on.is_gpu, needs_triton=True),
-    Backend("update", "torch", lambda on: True),
+    Backend("update", "torch", _always),
 )
 
 
@@ -120,6 +162,8 @@ class Kernels:
     experts: str = "grouped_mm"
     loss: str = "torch"
     update: str = "torch"
+    masked_attention: str = ""
+    """For layers with a window or with documents. If it is empty, they use `attention`."""
     experts_compiler: str = ""
     """The torch.compile backend that fuses the experts' pointwise work, if any."""
     loss_compiler: str = ""
@@ -146,7 +190,7 @@ def pytorch_kernels(
 ) -> Kernels:
     """Return the backends that need nothing but PyTorch, and so no check at start-up."""
     target = Target(capability_of(device), dtype)
-    attention = candidates("attention", target)[-1]  # cuDNN comes first, and needs the check.
+    attention = candidates("attention", target)[-1]  # Those before it need the check.
     return Kernels(workspace_bytes(target, workspace_mib), attention)
 
 

@@ -70,9 +70,10 @@ class Checker:
         self.random = torch.Generator(device).manual_seed(0)
 
     def problem(self, op: str, kernels: Kernels) -> str | None:
-        checks = {
+        checks: dict[str, Callable[[Kernels], str | None]] = {
             "experts": self._experts,
-            "attention": self._attention,
+            "attention": functools.partial(self._attention, masked=False),
+            "masked_attention": functools.partial(self._attention, masked=True),
             "loss": self._loss,
             "update": self._update,
         }
@@ -183,7 +184,7 @@ class Checker:
             return "the sum of the rows from other ranks is wrong"
         return None
 
-    def _attention(self, kernels: Kernels) -> str | None:
+    def _attention(self, kernels: Kernels, masked: bool) -> str | None:
         seq, qk, v = TOKENS // 2, self.sizes.qk_width, self.sizes.v_width
         qkv = {
             "q": self._normal(2, seq, 4, qk),
@@ -202,13 +203,14 @@ class Checker:
                 inputs,
             )
 
-        cases = [
-            (Mask(0, None), qkv),
-            (Mask(0, None), with_sinks),
-            (Mask(8, None), with_sinks),
-            (Mask(0, documents), qkv),
-            (Mask(8, documents), with_sinks),
-        ]
+        cases = [(Mask(0, None), qkv), (Mask(0, None), with_sinks)]
+        if masked:
+            cases = [
+                (Mask(8, None), qkv),
+                (Mask(8, None), with_sinks),
+                (Mask(0, documents), qkv),
+                (Mask(8, documents), with_sinks),
+            ]
         with _without_sdpa_reference():
             for mask, inputs in cases:
                 if problem := case(mask, inputs):

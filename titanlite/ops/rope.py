@@ -13,15 +13,24 @@ def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
 def _rotate(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved_in: bool, interleaved_out: bool
 ) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _fusable_rotate(x, cos, sin, interleaved_in, interleaved_out)
     a, b = _pairs(x, interleaved_in)
-    if torch.compiler.is_compiling():  # The compiler cannot trace writes into a part of a tensor.
-        halves = [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
-        return torch.stack(halves, dim=-1 if interleaved_out else -2).flatten(-2)
     out = x.new_empty(x.shape)
     first, second = _pairs(out, interleaved_out)
     torch.addcmul(a * cos, b, sin, value=-1, out=first)
     torch.addcmul(b * cos, a, sin, out=second)
     return out
+
+
+def _fusable_rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved_in: bool, interleaved_out: bool
+) -> Tensor:
+    """With no halves to join, the compiler can write the result straight into a larger tensor."""
+    pairs = x.unflatten(-1, (-1, 2)).mT if interleaved_in else x.unflatten(-1, (2, -1))
+    signs = 2 * torch.arange(2, device=x.device)[:, None] - 1
+    out = pairs * cos[..., None, :] + pairs.flip(-2) * (sin[..., None, :] * signs)
+    return (out.mT if interleaved_out else out).flatten(-2).to(x.dtype)
 
 
 class _Rotate(torch.autograd.Function):

@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 from titanlite import torch_private
 from titanlite.nn.block import Block
 from titanlite.nn.decoder import Decoder
+from titanlite.nn.layers import Linear
+from titanlite.nn.projections import mergeable_layers
 from titanlite.parallel.shards import local
 from titanlite.transforms.wrap import wrap
 
@@ -41,18 +43,28 @@ def cast_whole_model(model: Decoder, casting: Casting) -> None:
 
 def cast_during(user: nn.Module, parts: list[nn.Module], casting: Casting) -> None:
     """Give `parts` copies of their weights during the forward of `user`, and its backward."""
-    wrap(user, functools.partial(_run, user, parts, casting))
+    merged = [
+        layers
+        for part in parts
+        for layers in mergeable_layers(part)
+        if layers[0].weight.dtype != casting.dtype
+    ]
+    for layers in merged:
+        for layer in layers:
+            layer.lies_side_by_side = True
+    wrap(user, functools.partial(_run, user, parts, merged, casting))
 
 
 def _run(
     user: nn.Module,
     parts: list[nn.Module],
+    merged: list[list[Linear]],
     casting: Casting,
     forward: Callable[..., Tensor],
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    copies = Copies((module for part in parts for module in part.modules()), casting)
+    copies = Copies((module for part in parts for module in part.modules()), merged, casting)
     copies.put_in_place()
     try:
         out = forward(*args, **kwargs)
@@ -74,7 +86,10 @@ def _run(
 class Copies:
     """One pass's copies of some modules' weights."""
 
-    def __init__(self, modules: Iterable[nn.Module], casting: Casting) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], merged: list[list[Linear]], casting: Casting
+    ) -> None:
+        """The weights of each list of `merged` layers get their copies side by side."""
         self.widens_gradients = casting.widens_gradients
         self.places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
         for module in modules:
@@ -82,21 +97,31 @@ class Copies:
                 if weight.dtype != casting.dtype:
                     self.places.setdefault(weight, []).append((module, name))
         self.copies: dict[nn.Parameter, nn.Parameter] = {}
-        with torch.no_grad():
-            for weight in self.places:
-                empty = torch.empty_like(local(weight), dtype=casting.dtype)
-                self.copies[weight] = nn.Parameter(empty, weight.requires_grad)
+        self.storage_bytes: dict[nn.Parameter, int] = {}
+        for layers in merged:
+            self._allocate([layer.weight for layer in layers], casting.dtype)
+        for weight in self.places:
+            if weight not in self.copies:
+                self._allocate([weight], casting.dtype)
         self.awaited = 0
         self.fill()
 
     @torch.no_grad()
+    def _allocate(self, weights: list[Any], dtype: torch.dtype) -> None:
+        parts = [local(weight) for weight in weights]
+        sizes = [part.numel() for part in parts]
+        whole = parts[0].new_empty(sum(sizes), dtype=dtype)
+        for weight, part, piece in zip(weights, parts, whole.split(sizes), strict=True):
+            self.copies[weight] = nn.Parameter(piece.view(part.shape), weight.requires_grad)
+            self.storage_bytes[weight] = whole.nbytes
+
+    @torch.no_grad()
     def fill(self) -> None:
         # Autograd has saved the copies, and would take a write to them for a change of value.
-        targets = [copy.data for copy in self.copies.values()]
-        for target in targets:
-            if not target.untyped_storage().nbytes():
-                target.untyped_storage().resize_(target.nbytes)
-        if targets:
+        for weight, copy in self.copies.items():
+            if not copy.untyped_storage().nbytes():
+                copy.untyped_storage().resize_(self.storage_bytes[weight])
+        if targets := [copy.data for copy in self.copies.values()]:
             torch_private.foreach_copy_(targets, [local(weight) for weight in self.copies])
 
     def free(self) -> None:

@@ -36,6 +36,10 @@ def flops(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pairs: int)
     if name in ("mm", "addmm", "addmm_", "_scaled_mm"):
         a, b = args[1:3] if name.startswith("addmm") else args[:2]
         return {FLOPS_8 if a.itemsize == 1 else FLOPS: 2 * a.numel() * b.shape[1]}
+    if name == "merged_forward":
+        return {FLOPS: 2 * args[0].numel() * sum(map(len, args[1]))}
+    if name == "merged_input_gradient":
+        return {FLOPS: 2 * args[0].numel() * args[1][0].shape[1]}
     if name == "bmm":
         return {FLOPS: 2 * args[0].numel() * args[1].shape[2]}
     if not name.startswith(("_scaled_dot_product", "attention_", "experts_")):

@@ -12,7 +12,7 @@ from titanlite.config import rules
 from titanlite.config.schema import Config
 from titanlite.errors import gist
 from titanlite.nn.decoder import meta_decoder
-from titanlite.ops.backends import OPS, needs_triton
+from titanlite.ops.backends import ATTENTION_OPS, OPS, needs_triton
 from titanlite.parallel.layout import Batching, Layout
 from titanlite.plan.cards import Card
 from titanlite.plan.counts import FLOPS, FLOPS_8, Transfer
@@ -146,9 +146,10 @@ def _with_installed_kernels(job: Job) -> Job:
     uses_triton = any(needs_triton(op, getattr(kernels, op)) for op in OPS)
     if uses_triton and not importlib.util.find_spec("triton"):
         log.warning("Triton is not installed, so PyTorch's kernels are planned. They need more.")
-        return job.with_kernels(
-            replace(kernels, experts="grouped_mm", loss="torch", update="torch")
-        )
+        kernels = replace(kernels, experts="grouped_mm", loss="torch", update="torch")
+        for op in ATTENTION_OPS:
+            kernels = kernels.using(op, "flash") if getattr(kernels, op) == "triton" else kernels
+        return job.with_kernels(kernels)
     return job
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from titanlite import torch_private
 from titanlite.ops import matmul
-from titanlite.ops.attention import cudnn
+from titanlite.ops.attention import cudnn, flash_release
 from titanlite.ops.backends import Target
 from titanlite.ops.triton import launch
 from titanlite.parallel.layout import Layout
@@ -55,6 +55,7 @@ def fake_kernels(target: Target) -> Iterator[None]:
 
     with (
         mock.patch.multiple(cudnn, forward=cudnn_forward, backward=cudnn_backward),
+        mock.patch.object(flash_release, "activate", lambda _: None),
         mock.patch.object(matmul, "needs_upcast", needs_upcast),
         mock.patch.object(launch, "run", lambda *_: None),
     ):

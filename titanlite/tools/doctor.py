@@ -16,6 +16,7 @@ from titanlite.data.loader import Batch, to_microbatch
 from titanlite.metrics.records import versions
 from titanlite.models import FAMILIES
 from titanlite.ops.backends import (
+    ATTENTION_OPS,
     BACKENDS,
     OPS,
     Target,
@@ -87,7 +88,8 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
     yield "collectives", check if world.layout.ranks > 1 else "run under torchrun for this"
     for op in OPS:
         of_triton = [each.name for each in BACKENDS if each.op == op and each.needs_triton]
-        for name in dict.fromkeys([*candidates(op, target), *(of_triton or ["matmul"])]):
+        plain = ["matmul"] if op in ATTENTION_OPS else []
+        for name in dict.fromkeys([*candidates(op, target), *of_triton, *plain]):
             kernels = pytorch_kernels(device, dtype).using(op, name)
             obstacle = triton_obstacle(device) if name in of_triton else None
             if obstacle:

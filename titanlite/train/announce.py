@@ -57,6 +57,7 @@ def announce(state: TrainState, batches: BatchSource) -> Rates:
         "threads": torch.get_num_threads(),
         "layout": dataclasses.asdict(world.layout),
         "kernels": dataclasses.asdict(job.kernels),
+        "kernel_milliseconds": job.kernel_times,
         "allocator": allocator.settings() if device.type == "cuda" else None,
         "plugins": plugin_records(job),
         "shape": job.model.model_dump(),

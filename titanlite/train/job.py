@@ -40,6 +40,8 @@ class Job:
     target: Target
     kernels: Kernels
     """The preferred ones, until start-up has checked them on the device."""
+    kernel_times: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
+    """For each op that start-up chose by timing, its backends' milliseconds."""
 
     @property
     def compile_is_optional(self) -> bool:

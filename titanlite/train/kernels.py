@@ -1,29 +1,43 @@
-"""Chooses each op's backend, and on a GPU proves it against its reference before step 1."""
-
-import functools
-import logging
-from collections.abc import Callable, Iterator
+"""The backends that a job could use for each op, in order of preference. It needs no card."""
 
 from titanlite import plugins
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.nn.config import ModelConfig
 from titanlite.ops import backends
-from titanlite.ops.attention import cudnn
-from titanlite.ops.backends import Kernels, Target, needs_triton, triton_obstacle
-from titanlite.ops.checks import Checker, Sizes
-from titanlite.ops.quant.formats import native_recipes
+from titanlite.ops.attention.causal import has_widths
+from titanlite.ops.backends import ATTENTION_OPS, Kernels, Target
 from titanlite.parallel.layout import Layout, plan_batching
-from titanlite.parallel.mesh import World
-from titanlite.runtime.device import device_name
 from titanlite.transforms.lora import adapts_experts
 from titanlite.transforms.quantize import recipes
 
-log = logging.getLogger(__name__)
+ATTENTION_NEEDS = {
+    "cudnn": "bfloat16 on a Hopper or Blackwell data-centre card",
+    "flash": "bfloat16 on a GPU",
+    "flash3": "bfloat16 on a Hopper card, and the package flash-attn-3",
+    "flash4": "bfloat16 on a Hopper or Blackwell data-centre card, and the package flash-attn-4",
+}
 
 
 def ops_of(model: ModelConfig) -> list[str]:
-    return [op for op in backends.OPS if op != "experts" or model.moe_layers]
+    is_masked = [model.mask_documents or model.window(i) > 0 for i in range(model.n_layers)]
+    is_used = {
+        "attention": not all(is_masked),
+        "masked_attention": any(is_masked),
+        "experts": bool(model.moe_layers),
+    }
+    return [op for op in backends.OPS if is_used.get(op, True)]
+
+
+def key_of(op: str) -> str:
+    """Return the op's key under [kernels]."""
+    return "attention" if op in ATTENTION_OPS else op
+
+
+def named_backend(op: str, config: Config) -> str:
+    """Return what the config asks for. cuDNN takes no mask, so it leaves masked layers open."""
+    named = getattr(config.kernels, key_of(op))
+    return "auto" if (op, named) == ("masked_attention", "cudnn") else named
 
 
 def preferred_kernels(
@@ -33,39 +47,12 @@ def preferred_kernels(
     compiled = config.compile.components if config.compile.enable else []
     kernels = Kernels(
         workspace=backends.workspace_bytes(target, config.training.workspace_mib),
-        attention="",
+        attention=backends.candidates("attention", target)[-1],
         experts_compiler=config.compile.backend if "model" in compiled else "",
         loss_compiler=config.compile.backend if "loss" in compiled else "",
     )
     for op in ops_of(model):
-        kernels = kernels.using(op, _in_order_of_preference(op, config, model, target, layout)[0])
-    return kernels
-
-
-def checked_kernels(config: Config, model: ModelConfig, target: Target, world: World) -> Kernels:
-    """Return, for each op, the first backend that passes its check on every rank."""
-    kernels = preferred_kernels(config, model, target, world.layout)
-    sizes = Sizes(
-        dim=model.dim,
-        hidden=model.moe_inter_dim,
-        limit=model.swiglu_limit,
-        biases=model.moe_bias,
-        vocab_size=model.vocab_size,
-        qk_width=model.qk_width,
-        v_width=model.v_width,
-    )
-    checker = functools.partial(Checker, sizes, world.device, target.dtype)
-    for op in ops_of(model):
-        named = getattr(config.kernels, op)
-        if needs_triton(op, named) and (obstacle := triton_obstacle(world.device)):
-            raise UserError(
-                f'kernels.{op} = "{named}" cannot be used: {obstacle}. Set it to "auto".'
-            )
-        names = _in_order_of_preference(op, config, model, target, world.layout)
-        kernels = _first_that_passes(op, list(_attempts(op, names, kernels)), checker, world)
-    _check_formats(config, world, target, kernels.experts)
-    if target.is_gpu:
-        _warn_of_slow_kernels(kernels, config, model, target)
+        kernels = kernels.using(op, in_order_of_preference(op, config, model, target, layout)[0])
     return kernels
 
 
@@ -78,16 +65,17 @@ def compiled_parts(config: Config, kernels: Kernels) -> list[str]:
     return [part for part, is_compiled in in_effect.items() if is_compiled]
 
 
-def _in_order_of_preference(
+def in_order_of_preference(
     op: str, config: Config, model: ModelConfig, target: Target, layout: Layout
 ) -> list[str]:
-    names, named = backends.candidates(op, target), getattr(config.kernels, op)
-    if named == "flash" and named not in names:
-        raise UserError('kernels.attention = "flash" needs bfloat16 on a GPU. Set it to "auto".')
+    names, named = backends.candidates(op, target), named_backend(op, config)
+    if op in ATTENTION_OPS:
+        _check_named_attention(config, model, target)
+        names = [name for name in names if has_widths(name, model.qk_width, model.v_width)]
     if config.debug.deterministic:
         names = [name for name in names if backends.backend(op, name).is_deterministic]
-    if model.mask_documents or not cudnn.has_widths(model.qk_width, model.v_width):
-        names = [name for name in names if name != "cudnn"]  # It would run in no layer.
+        # Its results then depend neither on what else is installed nor on a table of tiles.
+        names.sort(key=lambda name: name != "flash")
     is_quantised = recipes(config.model.converters, config.quantize).experts
     if op == "experts" and (is_quantised or adapts_experts(config.lora, model)):
         names = [name for name in names if backends.backend(op, name).has_lora_and_8_bits]
@@ -104,6 +92,21 @@ def _in_order_of_preference(
     return names if named == "auto" else list(dict.fromkeys([named, *names]))
 
 
+def _check_named_attention(config: Config, model: ModelConfig, target: Target) -> None:
+    named, widths = config.kernels.attention, (model.qk_width, model.v_width)
+    if named in ATTENTION_NEEDS and named not in backends.candidates("attention", target):
+        problem = f"needs {ATTENTION_NEEDS[named]}"
+    elif not has_widths(named, *widths):
+        problem = "has no kernel for keys of width {} with values of width {}".format(*widths)
+    elif named == "cudnn" and config.debug.deterministic:
+        problem = "adds in no fixed order, and debug.deterministic is set"
+    elif named == "cudnn" and "attention" not in ops_of(model):
+        problem = "takes no window and no documents, and every layer has one of them"
+    else:
+        return
+    raise UserError(f'kernels.attention = "{named}" {problem}. Set it to "auto".')
+
+
 def _why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> str | None:
     """Say why no gradient reaches the update in 16 bits, if none does."""
     training = config.training
@@ -118,80 +121,3 @@ def _why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> s
     if config.optimizer.implementation != "fused":
         return "optimizer.implementation names one of PyTorch's kernels"
     return None
-
-
-def _attempts(op: str, names: list[str], kernels: Kernels) -> Iterator[tuple[str, Kernels]]:
-    """Yield what to try in turn, by name. PyTorch's kernels are tried compiled, and then eagerly."""
-    for name in names:
-        attempt = kernels.using(op, name)
-        if backends.backend(op, name).can_compile and getattr(kernels, f"{op}_compiler"):
-            yield f"compiled {name}", attempt
-            attempt = attempt.compiling(op, "")
-        yield name, attempt
-
-
-def _first_that_passes(
-    op: str, attempts: list[tuple[str, Kernels]], checker: Callable[[], Checker], world: World
-) -> Kernels:
-    for index, (name, kernels) in enumerate(attempts):
-        # On a CPU, PyTorch's paths are the very ones that the tests run.
-        is_pytorch_on_cpu = world.device.type != "cuda" and not needs_triton(op, name)
-        if is_pytorch_on_cpu or name == "reference" or (op, name) == ("update", "torch"):
-            return kernels
-        obstacle = triton_obstacle(world.device) if needs_triton(op, name) else None
-        # Every rank hears of every failure, so that all of them fall back together.
-        problems = world.gather(obstacle or checker().problem(op, kernels))
-        if not any(problems):
-            return kernels
-        rank = next(rank for rank, problem in enumerate(problems) if problem)
-        failure = f"The {name} kernel for {op} fails on rank {rank}: {problems[rank]}."
-        if index + 1 < len(attempts):
-            following, _ = attempts[index + 1]
-            log.warning("%s All ranks fall back to %s, which may be slower.", failure, following)
-    reference = backends.reference_of(op)
-    remedy = f'kernels.{op} = "{reference}" goes on with plain PyTorch, many times slower.'
-    if op == "experts" and all(name != "triton" for name, _ in attempts):
-        remedy = "There are others if lora.targets and model.converters leave the experts out."
-    raise UserError(
-        f"{failure}\nThis job has no other fast one. Please report `titanlite doctor`'s table. "
-        f"{remedy}"
-    )
-
-
-def _warn_of_slow_kernels(
-    kernels: Kernels, config: Config, model: ModelConfig, target: Target
-) -> None:
-    if kernels.attention == "matmul" and config.kernels.attention == "auto":
-        log.warning("Flash attention has no float32, so attention runs as plain matmuls, slowly.")
-    is_grouped = kernels.experts in ("grouped_triton", "grouped_mm")
-    if model.moe_layers and is_grouped and not target.has_native_grouped_mm:
-        log.warning(
-            "The experts use grouped_mm, which waits for the host on this card and in this dtype. "
-            'kernels.experts = "triton" does not, but it has no LoRA and no 8-bit experts.'
-        )
-
-
-def _check_formats(config: Config, world: World, target: Target, backend: str) -> None:
-    """An 8-bit format has no fallback: emulating it would only be slower than bf16."""
-    if not target.is_gpu or config.quantize.emulate:
-        return
-    remedy = "Change model.converters, or set quantize.emulate = true for the numerics without the speed."
-
-    def check(recipe: str, grouped: bool) -> None:
-        what = "experts" if grouped else "linear layers"
-        supported = native_recipes(world.device, grouped)
-        if recipe not in supported:
-            raise UserError(
-                f"{device_name(world.device)} has no {recipe} for {what}. It supports "
-                f"{', '.join([*supported, 'bfloat16'])}. {remedy}"
-            )
-        if config.training.mixed_precision_param != "bfloat16":
-            raise UserError(f'{recipe} needs training.mixed_precision_param = "bfloat16". {remedy}')
-        checker = Checker(Sizes(), world.device, target.dtype)
-        if why := checker.quantized_problem(recipe, grouped, backend):
-            raise UserError(f"{recipe} for {what} fails its check on this card: {why}. {remedy}")
-
-    linear, experts = recipes(config.model.converters, config.quantize)
-    for recipe, grouped in ((linear, False), (experts, True)):
-        if recipe:
-            world.on_each(functools.partial(check, recipe, grouped))

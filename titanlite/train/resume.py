@@ -85,6 +85,11 @@ class ResumePlan:
         configured = self._settings_before().get("compile.enable", False)
         return self.resumed.state.get("compiled", configured)
 
+    @property
+    def kernels(self) -> dict[str, Any] | None:
+        """The resumed run's choice of backends, if its checkpoint records one."""
+        return self.resumed.state.get("kernels") if self.resumed else None
+
     def restore_position(self, batches: BatchSource) -> None:
         if self.resumed is None:
             return

@@ -16,6 +16,7 @@ from titanlite.train.batches import BatchSource
 from titanlite.train.checkpointer import Checkpointer, check_last_save
 from titanlite.train.compile_default import is_compiled
 from titanlite.train.job import Job
+from titanlite.train.kernel_choice import choice_record
 from titanlite.train.resume import ResumePlan
 from titanlite.train.state import TrainState, build_state
 
@@ -55,14 +56,16 @@ def start(
         return None
 
     loaded = meta_decoder(job.model).state_dict() if plan.weights else {}
-    state = build_state(job, world, lambda name: name not in loaded, plan.load_weights)
+    state = build_state(
+        job, world, lambda name: name not in loaded, plan.load_weights, plan.kernels
+    )
     plan.restore_state(state)
 
     parts: list[Stateful] = [batches, state.optimizer, state.skip_policy, state.dispatch]
     parts += state.callbacks.states().values()
     # A launch that could not compile does not change what later launches try.
     compiled = bool(job.config.compile.enable or (job.compile_is_optional and plan.was_compiled))
-    facts = {"lora": plan.lora, "compiled": compiled}
+    facts = {"lora": plan.lora, "compiled": compiled, "kernels": choice_record(state.job, world)}
     checkpointer = Checkpointer(job, world, state.model, parts, batches.tokenizer, facts)
     stack.enter_context(checkpointer)
 

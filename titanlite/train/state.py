@@ -1,7 +1,8 @@
 """A model that is ready to train, and all else that a step reads or changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from titanlite.metrics.device_stats import StatsCollector
 from titanlite.nn.decoder import Decoder
@@ -16,7 +17,7 @@ from titanlite.parallel.shards import locate
 from titanlite.train.callbacks import Callbacks
 from titanlite.train.dispatch_policy import DispatchPolicy
 from titanlite.train.job import Job
-from titanlite.train.kernels import checked_kernels
+from titanlite.train.kernel_choice import with_chosen_kernels
 from titanlite.train.model_setup import TRANSFORMS, RankModel, set_up_model
 from titanlite.transforms.compile import BlockCompiler
 
@@ -42,12 +43,13 @@ def build_state(
     world: World,
     initialise: Callable[[str], bool] = lambda name: True,
     load: Callable[[Decoder], None] = lambda model: None,
+    earlier_kernels: Mapping[str, Any] | None = None,
 ) -> TrainState:
-    """Check the job's kernels, and build its model. `load` fills what `initialise` does not pick.
+    """Choose the job's kernels, and build its model. `load` fills what `initialise` does not pick.
 
     The model is built on the meta device and sharded, so no rank ever holds all of it.
     """
-    job = job.with_kernels(checked_kernels(job.config, job.model, job.target, world))
+    job = with_chosen_kernels(job, world, earlier_kernels)
     part = set_up_model(job, world, TRANSFORMS)
     initialize(part.model, job.config.debug.seed, world.device, locate, initialise)
     load(part.model)

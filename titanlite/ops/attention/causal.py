@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from titanlite.ops.attention import cudnn, flash
+from titanlite.ops.attention import cudnn, flash, flash_release
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
 
@@ -31,15 +31,17 @@ def attention(
     kernels: Kernels,
 ) -> Tensor:
     """Attend within each row. All tensors are [batch, seq, heads, width]; sinks are [heads]."""
+    is_masked = mask.window or mask.documents is not None
+    backend = (kernels.masked_attention if is_masked else "") or kernels.attention
     window = mask.window if mask.window < q.shape[1] else 0
     plain = sinks is None and not window and mask.documents is None
     # On a GPU PyTorch may pick cuDNN, so it is asked only for heads that ours cannot take.
-    is_too_wide = kernels.attention != "matmul" and q.shape[-1] > WIDEST_FLASH_HEAD
-    if plain and q.shape[-1] == v.shape[-1] and (kernels.attention == "cpu_flash" or is_too_wide):
+    is_too_wide = backend != "matmul" and q.shape[-1] > WIDEST_FLASH_HEAD
+    if plain and q.shape[-1] == v.shape[-1] and (backend == "cpu_flash" or is_too_wide):
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return out.transpose(1, 2)
-    out, _ = attention_forward(q, k, v, sinks, mask.documents, window, scale, kernels.attention)
+    out, _ = attention_forward(q, k, v, sinks, mask.documents, window, scale, backend)
     return out
 
 
@@ -56,8 +58,18 @@ def reference_attention(
     return torch.einsum("bhgqk,bkhd->bqhgd", probs, v).flatten(2, 3)
 
 
-def _widen(*tensors: Tensor) -> list[Tensor]:
+def has_widths(backend: str, qk_width: int, v_width: int) -> bool:
+    """Whether a backend has kernels for such heads. The flash kernels take any, padded."""
+    if backend == "triton":
+        return qk_width <= 192 and v_width <= 128
+    return backend != "cudnn" or cudnn.has_widths(qk_width, v_width)
+
+
+def _widen(kernel: str, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> list[Tensor]:
     """Pad with zeros, which change nothing, to the one width that kernels need: a multiple of 8."""
+    tensors = q, k, v, *others
+    if kernel in flash_release.RELEASES and (q.shape[-1], v.shape[-1]) == flash_release.UNPADDED:
+        return [t.contiguous() for t in tensors]
     width = math.ceil(max(t.shape[-1] for t in tensors) / 8) * 8
     return [
         t.contiguous() if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1]))
@@ -65,13 +77,10 @@ def _widen(*tensors: Tensor) -> list[Tensor]:
     ]
 
 
-def _kernel_for(backend: str, q: Tensor, v: Tensor, mask: Mask) -> str:
-    """PyTorch gives cuDNN no window, and cuDNN would plan anew for each number of documents."""
-    if backend != "cudnn":
-        return backend
-    is_causal_only = not mask.window and mask.documents is None
-    applies = is_causal_only and cudnn.has_widths(q.shape[-1], v.shape[-1]) and q.shape[1] > 1
-    return "cudnn" if applies else "flash"
+def _kernel_for(backend: str, q: Tensor, v: Tensor) -> str:
+    """A plug-in's heads may have other widths than the config's. cuDNN takes no row of one token."""
+    applies = has_widths(backend, q.shape[-1], v.shape[-1])
+    return backend if applies and (backend != "cudnn" or q.shape[1] > 1) else "flash"
 
 
 @torch.library.custom_op("titanlite::attention_forward", mutates_args=())
@@ -86,11 +95,16 @@ def attention_forward(
     implementation: str,
 ) -> tuple[Tensor, Tensor]:
     mask = Mask(window, documents)
-    kernel = _kernel_for(implementation, q, v, mask)
+    kernel = _kernel_for(implementation, q, v)
+    if kernel == "triton":
+        from titanlite.ops.triton import attention as triton_attention
+
+        return triton_attention.forward(q, k, v, sinks, mask, scale)
     if kernel == "cudnn":
+        assert not window and documents is None
         out, lse = cudnn.forward(q, k, v, scale)
     else:
-        wide_q, wide_k, wide_v = _widen(q, k, v)
+        wide_q, wide_k, wide_v = _widen(kernel, q, k, v)
         out, lse = flash.forward(kernel, wide_q, wide_k, wide_v, mask, scale)
     out = out[..., : v.shape[-1]].contiguous()
     if sinks is not None:
@@ -114,11 +128,15 @@ def attention_backward(
     implementation: str,
 ) -> list[Tensor]:
     mask = Mask(window, documents)
-    kernel = _kernel_for(implementation, q, v, mask)
+    kernel = _kernel_for(implementation, q, v)
+    if kernel == "triton":
+        from titanlite.ops.triton import attention as triton_attention
+
+        return triton_attention.backward(grad, q, k, v, out, lse, mask, scale)
     if kernel == "cudnn":
         grads = cudnn.backward(grad, q, k, v, out, lse, scale)
     else:
-        grad, wide_q, wide_k, wide_v, out = _widen(grad, q, k, v, out)
+        wide_q, wide_k, wide_v, grad, out = _widen(kernel, q, k, v, grad, out)
         grads = flash.backward(kernel, grad, wide_q, wide_k, wide_v, out, lse, mask, scale)
     return [g[..., : t.shape[-1]].contiguous() for g, t in zip(grads, (q, k, v), strict=True)]
 

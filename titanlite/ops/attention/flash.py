@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from titanlite import torch_private
+from titanlite.ops.attention import flash_release
 
 TILE = 128
+CUDA_KERNELS = ("flash", *flash_release.RELEASES)
 
 
 class Mask(NamedTuple):
@@ -38,7 +40,8 @@ class Mask(NamedTuple):
 def forward(
     kernel: str, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor]:
-    if kernel == "flash":
+    if kernel in CUDA_KERNELS:
+        flash_release.activate(kernel)
         return _cuda_forward(q, k, v, mask, scale)
     outs, lses = [], []
     for queries, keys, bias in _tiles(kernel, q, mask):
@@ -65,7 +68,8 @@ def backward(
     mask: Mask,
     scale: float,
 ) -> list[Tensor]:
-    if kernel == "flash":
+    if kernel in CUDA_KERNELS:
+        flash_release.activate(kernel)
         return _cuda_backward(grad, q, k, v, out, lse, mask, scale)
     grad_qs: list[Tensor] = []
     for queries, keys, bias in _tiles(kernel, q, mask):
@@ -103,7 +107,7 @@ def _cuda_forward(
         return torch_private.cuda_flash_forward(q, k, v, *positional, False, **named)[:2]
     packed = [t.flatten(0, 1) for t in (q, k, v)]
     out, lse = torch_private.cuda_flash_forward(*packed, *positional, False, **named)[:2]
-    return out.reshape(q.shape), lse.reshape(q.shape[2], *q.shape[:2]).transpose(0, 1)
+    return out.unflatten(0, q.shape[:2]), lse.reshape(q.shape[2], *q.shape[:2]).transpose(0, 1)
 
 
 def _cuda_backward(

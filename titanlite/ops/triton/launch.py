@@ -21,6 +21,10 @@ def run(
     kernel[grid](*arguments, **constants)
 
 
+def contiguous(*tensors: torch.Tensor | None) -> list[torch.Tensor | None]:
+    return [None if each is None else each.contiguous() for each in tensors]
+
+
 def architecture(device: torch.device) -> str:
     """Return the table's row for a card. sm_89 has the least shared memory, so it suits any other."""
     if device.type == "cpu":
@@ -56,3 +60,13 @@ def tile(kernel: str, n: int, k: int, like: torch.Tensor) -> dict[str, int]:
         entries = table()[arch][kernel]
         chosen = entries.get(f"{n}x{k}", entries["default"])
     return dict(zip(FIELDS, chosen, strict=True))
+
+
+def attention_tile(kernel: str, width: int, like: torch.Tensor) -> dict[str, int]:
+    """Return the first entry that is for heads of at least this width. Attention has no BK."""
+    arch = architecture(like.device)
+    chosen: Sequence[int] = (128, 64, 4, 1) if arch == "interpreter" else (32, 32, 4, 1)
+    if arch != "interpreter" and like.itemsize == 2:
+        entries = table()[arch][f"attention_{kernel}"]
+        chosen = next(entry for widest, entry in entries.items() if width <= int(widest))
+    return dict(zip(("BM", "BN", "num_warps", "num_stages"), chosen, strict=True))

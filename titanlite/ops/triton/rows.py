@@ -39,7 +39,7 @@ class TritonRows:
         launch.run(
             row_kernels.activate_kernel,
             (cdiv(len(pre), tile["BM"]),),
-            (*_contiguous(pre, bias), *self.routing, weighted, len(pre), self.experts),
+            (*launch.contiguous(pre, bias), *self.routing, weighted, len(pre), self.experts),
             {"N": weighted.shape[1], "LIMIT": self.tiling.limit, **tile},
         )
         return weighted
@@ -54,7 +54,7 @@ class TritonRows:
         weighted: Tensor,
     ) -> Tensor:
         grad_scores = grad.new_empty(len(grad), dtype=torch.float32)
-        inputs, results = _contiguous(grad, pre, bias), (grad_pre, weighted, grad_scores)
+        inputs, results = launch.contiguous(grad, pre, bias), (grad_pre, weighted, grad_scores)
         tile = launch.row_tile(8, 128, pre)
         launch.run(
             row_kernels.activate_backward_kernel,
@@ -79,7 +79,7 @@ class TritonRows:
 
     def score_gradient(self, by_row: Tensor, by_expert: Tensor | None) -> Tensor:
         order, out = self.tiling.order, by_row.new_empty(self.ids.shape)
-        inputs = _contiguous(by_row, by_expert, self.ids, order.slots, order.ends)
+        inputs = launch.contiguous(by_row, by_expert, self.ids, order.slots, order.ends)
         launch.run(
             score_kernels.score_gradient_kernel,
             (cdiv(out.numel(), SCORES_BLOCK),),
@@ -114,10 +114,6 @@ def _sum_into(
     launch.run(
         sums.combine_kernel,
         (cdiv(tokens, tile["BM"]), cdiv(width, tile["BN"])),
-        (*_contiguous(rows, slots, present), ends, out, *sizes),
+        (*launch.contiguous(rows, slots, present), ends, out, *sizes),
         {"UNIT": unit, "OUT_STRIDE": out.stride(0), "TOP_K": slots.shape[1], **tile},
     )
-
-
-def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if each is None else each.contiguous() for each in tensors]

@@ -15,6 +15,7 @@ from tests.support.layouts import fill_zeros, options
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.nn.decoder import meta_decoder
+from titanlite.nn.projections import mergeable_layers
 from titanlite.ops.devices import capability_of
 from titanlite.parallel import casting
 from titanlite.parallel.fsdp import is_under_fsdp
@@ -47,6 +48,9 @@ def plain_gradients(state, batch):
     model = meta_decoder(state.job.model)
     for layer, router in model.routers.items():
         router.balancing = state.model.routers[layer].balancing
+    for layers in mergeable_layers(model):  # One matmul rounds otherwise than several.
+        for layer in layers:
+            layer.lies_side_by_side = True
     masters = {n: p.detach().clone().requires_grad_() for n, p in state.model.named_parameters()}
     for part in batch.microbatches:
         cast = {name: weight.bfloat16() for name, weight in masters.items()}

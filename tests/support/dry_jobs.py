@@ -31,12 +31,15 @@ def record(run):
 
 def assert_fast_kernels(run, card):
     kernels = record(run)["kernels"]
-    suits_cudnn = card in ("h100", "b200") and not record(run)["shape"]["mask_documents"]
-    is_deterministic = load_config(run / "config.toml").debug.deterministic
-    assert kernels["attention"] == ("cudnn" if suits_cudnn and not is_deterministic else "flash")
+    shape, is_newest = record(run)["shape"], card in ("h100", "b200")
+    outgrows_flash = is_newest and not load_config(run / "config.toml").debug.deterministic
+    if not shape["mask_documents"]:
+        assert kernels["attention"] == ("cudnn" if outgrows_flash else "flash")
+    if shape["mask_documents"] or shape["sliding_window"]:
+        assert kernels["masked_attention"] == ("triton" if outgrows_flash else "flash")
     assert kernels["loss"] == ("torch" if kernels["loss_compiler"] else "triton")
     if record(run)["shape"]["num_experts"]:
-        assert kernels["experts"] == ("grouped_triton" if card in ("h100", "b200") else "triton")
+        assert kernels["experts"] == ("grouped_triton" if is_newest else "triton")
 
 
 def assert_tuned(run, said):

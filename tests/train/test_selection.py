@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support.choosing import choose
 from tests.support.devices import DEVICES
 from tests.support.interpreter import interpreted, on_device
 from tests.support.jobs import assert_same_training, flags, make_state, observe
@@ -103,7 +104,7 @@ def _build_with_a_fault_on_rank_1():
     before = _random_state()
     with (
         fault,
-        mock.patch.object(logging.getLogger("titanlite.train.kernels"), "warning") as warn,
+        mock.patch.object(logging.getLogger("titanlite.train.kernel_choice"), "warning") as warn,
     ):
         kernels = make_state(config).job.kernels
     warnings = [call.args[0] % call.args[1:] for call in warn.call_args_list]
@@ -168,55 +169,44 @@ def test_an_old_card_or_a_missing_compiler_rules_triton_out(monkeypatch):
         assert "no-such-compiler" in triton_obstacle(CUDA)
 
 
-def select(monkeypatch, capability, failing, *words):
-    """Select for a card on which the check fails for the named implementations."""
-
-    def problem(op, kernels):
-        name = getattr(kernels, op)
-        compiled = f"compiled {name}" if getattr(kernels, f"{op}_compiler", "") else name
-        return "it is off" if {f"{op}: {name}", f"{op}: {compiled}"} & set(failing) else None
-
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(selection, "Checker", lambda *_: mock.Mock(problem=problem))
-    config = load_config(None, flags("gpt_oss", *words))
-    world = mock.Mock(device=CUDA, gather=lambda value: [value], layout=Layout())
-    target = Target(capability, torch.bfloat16)
-    return selection.checked_kernels(config, resolve(config)[1], target, world)
+def select(capability, failing, *words):
+    return choose(capability, *words, failing=failing)[0].kernels
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
 @pytest.mark.parametrize(
     ("op", "names", "reference"),
     [
-        ("attention", ["flash"], "matmul"),
+        ("attention", ["flash", "triton"], "matmul"),
         ("experts", ["grouped_triton", "grouped_mm", "triton"], "reference"),
         ("loss", ["torch", "triton"], "reference"),
     ],
 )
-def test_a_reference_runs_only_on_request(monkeypatch, capability, op, names, reference):
+def test_a_reference_runs_only_on_request(capability, op, names, reference):
     failing = [f"{op}: {name}" for name in names]
     with pytest.raises(UserError, match=f'kernels.{op} = "{reference}"'):
-        select(monkeypatch, capability, failing)
-    kernels = select(monkeypatch, capability, failing, f"--kernels.{op}={reference}")
+        select(capability, failing)
+    kernels = select(capability, failing, f"--kernels.{op}={reference}")
     assert getattr(kernels, op) == reference
 
 
 @pytest.mark.parametrize(
     ("capability", "failing", "words", "chosen"),
     [
-        ((9, 0), [], [], "cudnn"),
-        ((10, 0), [], [], "cudnn"),
-        ((12, 0), [], [], "flash"),
-        ((9, 0), ["attention: cudnn"], [], "flash"),
-        ((9, 0), [], ["--kernels.attention=flash"], "flash"),
-        ((9, 0), [], ["--debug.deterministic"], "flash"),
-        ((9, 0), [], ["--model.args.mask_documents=true"], "flash"),
-        ((9, 0), [], ["--model.args.head_dim=160"], "flash"),
+        ((9, 0), [], [], "cudnn triton"),
+        ((10, 0), [], [], "cudnn triton"),
+        ((12, 0), [], [], "flash flash"),
+        ((9, 0), ["attention: cudnn", "masked_attention: triton"], [], "triton flash"),
+        ((9, 0), [], ["--kernels.attention=flash"], "flash flash"),
+        ((9, 0), [], ["--kernels.attention=cudnn"], "cudnn triton"),
+        ((9, 0), [], ["--debug.deterministic"], "flash flash"),
+        ((9, 0), [], ["--debug.deterministic", "--kernels.attention=triton"], "triton triton"),
+        ((9, 0), [], ["--model.args.head_dim=160"], "flash flash"),
     ],
 )
-def test_cudnn_is_chosen_only_where_it_can_run(monkeypatch, capability, failing, words, chosen):
-    kernels = select(monkeypatch, capability, failing, "--debug.no-deterministic", *words)
-    assert kernels.attention == chosen
+def test_plain_and_masked_layers_each_get_a_kernel_that_can_run(capability, failing, words, chosen):
+    kernels = select(capability, failing, "--debug.no-deterministic", *words)
+    assert f"{kernels.attention} {kernels.masked_attention}" == chosen
 
 
 def test_flash_attention_is_refused_on_a_cpu():
@@ -227,14 +217,14 @@ def test_flash_attention_is_refused_on_a_cpu():
         )
 
 
-def test_the_update_takes_bf16_gradients_unless_it_fails_or_cannot_apply(monkeypatch):
-    assert select(monkeypatch, (9, 0), []).update == "triton"
-    assert select(monkeypatch, (9, 0), ["update: triton"]).update == "torch"
-    assert select(monkeypatch, (9, 0), [], "--training.local_batch_size=2").update == "torch"
+def test_the_update_takes_bf16_gradients_unless_it_fails_or_cannot_apply():
+    assert select((9, 0), []).update == "triton"
+    assert select((9, 0), ["update: triton"]).update == "torch"
+    assert select((9, 0), [], "--training.local_batch_size=2").update == "torch"
     foreach = "--optimizer.implementation=foreach"
-    assert select(monkeypatch, (9, 0), [], foreach).update == "torch"
+    assert select((9, 0), [], foreach).update == "torch"
     with pytest.raises(UserError, match=r"would do nothing: optimizer\.implementation"):
-        select(monkeypatch, (9, 0), [], foreach, "--kernels.update=triton")
+        select((9, 0), [], foreach, "--kernels.update=triton")
 
 
 def test_the_check_fails_an_update_that_forgets_to_clip():
@@ -249,9 +239,9 @@ def test_the_check_fails_an_update_that_forgets_to_clip():
         assert "is off by" in checker.problem("update", kernels)
 
 
-def test_a_kernel_that_is_wrong_only_when_compiled_runs_uncompiled(monkeypatch):
+def test_a_kernel_that_is_wrong_only_when_compiled_runs_uncompiled():
     failing = ["experts: grouped_triton", "experts: compiled grouped_mm"]
-    kernels = select(monkeypatch, (9, 0), failing, "--compile.enable", "--lora.rank=4")
+    kernels = select((9, 0), failing, "--compile.enable", "--lora.rank=4")
     assert (kernels.experts, kernels.experts_compiler) == ("grouped_mm", "")
     assert kernels.loss_compiler == "inductor"
 
@@ -305,11 +295,11 @@ def test_the_reference_passes_a_gradient_at_the_clamps_bound_on_any_pytorch():
 @pytest.mark.parametrize("forgotten", [{"window": 0}, {"documents": None}])
 def test_the_check_fails_an_attention_backward_that_forgets_its_mask(forgotten, device):
     checker, kernels = checker_on(device)
-    assert checker.problem("attention", kernels) is None
+    assert checker.problem("masked_attention", kernels) is None
     backward = flash.backward
 
     def forgetful(*args):
         return backward(*args[:-2], args[-2]._replace(**forgotten), args[-1])
 
     with mock.patch.object(flash, "backward", forgetful):
-        assert "the gradient of" in checker.problem("attention", kernels)
+        assert "the gradient of" in checker.problem("masked_attention", kernels)

@@ -54,6 +54,19 @@ def _rounding_cast(builder: Any, source: Any, target: Any) -> Any:
     return _cast(builder, _widen(source), target)
 
 
+def converting_to_fp8_as_a_card() -> Any:
+    """The interpreter's own conversion breaks ties upward, and knows no NaN and no saturation."""
+    convert = InterpreterBuilder.create_fp_to_fp
+
+    def to_fp8(builder: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if target.scalar != tl.float8e4nv:
+            return convert(builder, source, target, rounding)
+        rounded = torch.from_numpy(source.data.clip(-448, 448)).to(torch.float8_e4m3fn)
+        return TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    return mock.patch.object(InterpreterBuilder, "create_fp_to_fp", to_fp8)
+
+
 @functools.cache
 def _interpreted(function: Callable[..., Any]) -> Any:
     return InterpretedFunction(function)
@@ -125,7 +138,7 @@ def _interpreting() -> Iterator[None]:
         (InterpreterBuilder, "unary_op", _widening(InterpreterBuilder.unary_op)),
         *((libdevice, name, _from_numpy(function)) for name, function in LIBDEVICE.items()),
     ]
-    with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
+    with contextlib.ExitStack() as stack, np.errstate(all="ignore"), converting_to_fp8_as_a_card():
         for owner, name, replacement in changes:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         stack.callback(interpreter._patch_lang(_sees_all_of_the_language).restore)

@@ -1,6 +1,6 @@
 """Low-rank adapters on the experts: each weight acts as `w + b @ a`, which is never formed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,29 +31,29 @@ class AdaptedMatmuls:
         multiply = self.plain.multiplier(source, weight, by_token)
         return grouped.join(self.plain.tiling.row_blocks, 0, lambda rows: multiply(rows, EVERY))
 
-    def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
+    def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Any]:
         low_rank = self._to_rank(x, self.adapters.a13.mT, by_token=True)
         extra = self.plain.multiplier(low_rank, self.adapters.b13.mT, by_token=False)
         return self.base.up(x, w13, b13, extra)
 
-    def down(self, rows: Tensor, weight: Tensor) -> Tensor:
+    def down(self, rows: Any, weight: Tensor) -> Tensor:
         """Multiply by `weight`: w2 in forward, and in backward w13, whose rows are twice as wide."""
         a13, b13, a2, b2 = self.adapters
-        first, second = (a2.mT, b2.mT) if rows.shape[1] == a2.shape[2] else (b13, a13)
+        high = self.base.high(rows)
+        first, second = (a2.mT, b2.mT) if high.shape[1] == a2.shape[2] else (b13, a13)
         out = self.base.down(rows, weight)
-        return out.add_(self.plain.down(self._to_rank(rows, first, by_token=False), second))
+        return out.add_(self.plain.down(self._to_rank(high, first, by_token=False), second))
 
     def back(
         self, grad: Tensor, w2: Tensor, pre: Tensor, b13: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Any, Tensor, Any]:
         low_rank = self._to_rank(grad, self.adapters.b2, by_token=True)
         extra = self.plain.multiplier(low_rank, self.adapters.a2, by_token=False)
         return self.base.back(grad, w2, pre, b13, extra)
 
-    def adapter_gradients(
-        self, x: Tensor, grad: Tensor, grad_pre: Tensor, weighted: Tensor
-    ) -> Adapters:
+    def adapter_gradients(self, x: Tensor, grad: Tensor, grad_pre: Any, weighted: Any) -> Adapters:
         a13, b13, a2, b2 = self.adapters
+        grad_pre, weighted = self.base.high(grad_pre), self.base.high(weighted)
         ends, weight_gradient = self.plain.tiling.order.ends, self.plain.weight_gradient
 
         def by_expert(left: Tensor, right: Tensor) -> Tensor:

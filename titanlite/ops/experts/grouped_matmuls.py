@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from titanlite.ops.experts import grouped
 from titanlite.ops.experts.grouped import ExpertTiling, join
 from titanlite.ops.experts.rows import RowOps
 
@@ -24,6 +24,13 @@ class GroupedMatmuls:
         self.tiling, self.row_ops = tiling, row_ops
         self.reused = reused if len(tiling.row_blocks) == 1 else None
         self.kept: list[Tensor] = []
+
+    def high(self, rows: Any) -> Tensor:
+        """Return a result of `up` or `back` as a tensor in the compute dtype."""
+        return rows
+
+    def width(self, by_row: Any) -> int:
+        return by_row.shape[1]
 
     def _gather(self, by_token: Tensor, rows: slice, columns: slice) -> Tensor:
         if by_token is self.reused and self.kept:
@@ -60,12 +67,12 @@ class GroupedMatmuls:
 
     def up(
         self, x: Tensor, w13: Tensor, b13: Tensor | None, extra: Multiply | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Any]:
         multiply = self.multiplier(x, w13.mT, by_token=True)
-        pre = join(self.tiling.row_blocks, 0, lambda rows: _product(multiply, extra, rows))
+        pre = join(self.tiling.row_blocks, 0, lambda rows: product(multiply, extra, rows))
         return pre, self.row_ops.activate(pre, b13)
 
-    def down(self, rows: Tensor, weight: Tensor) -> Tensor:
+    def down(self, rows: Any, weight: Tensor) -> Tensor:
         multiply = self.multiplier(rows, weight, by_token=False)
         return self.row_ops.combine(functools.partial(multiply, self.tiling.all_rows))
 
@@ -76,27 +83,28 @@ class GroupedMatmuls:
         pre: Tensor,
         b13: Tensor | None,
         extra: Multiply | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Any, Tensor, Any]:
         multiply = self.multiplier(grad, w2, by_token=True)
         grad_pre, weighted = torch.empty_like(pre), pre.new_empty(len(pre), w2.shape[2])
 
         def project(rows: slice) -> Tensor:
-            back = _product(multiply, extra, rows)
+            back = product(multiply, extra, rows)
             return self.row_ops.activate_backward(back, rows, pre, b13, grad_pre, weighted)
 
         return grad_pre, join(self.tiling.row_blocks, 0, project), weighted
 
-    def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:
+    def weight_gradient(self, by_token: Tensor, by_row: Any, token_side_first: bool) -> Tensor:
         tiling, blocks = self.tiling, self.tiling.column_blocks
         if len(blocks) > 1:  # The parts of the gradient are then temporaries too.
-            blocks = tiling.columns_of(max(len(by_row), len(tiling.order.ends) * by_row.shape[1]))
+            of_gradient = len(tiling.order.ends) * self.width(by_row)
+            blocks = tiling.columns_of(max(len(tiling.order.pairs), of_gradient))
         multiply = self.outer_products(by_token, by_row, token_side_first)
         return join(blocks, 1 if token_side_first else 2, multiply)
 
-    def bias_gradient(self, grad_pre: Tensor) -> Tensor:
-        return grouped.sum_by_expert(grad_pre, self.tiling.order.ends)
+    def bias_gradient(self, grad_pre: Any) -> Tensor:
+        return self.row_ops.sum_by_expert(self.high(grad_pre))
 
 
-def _product(multiply: Multiply, extra: Multiply | None, rows: slice) -> Tensor:
-    product = multiply(rows, EVERY)
-    return product if extra is None else product.add_(extra(rows, EVERY))
+def product(multiply: Multiply, extra: Multiply | None, rows: slice) -> Tensor:
+    out = multiply(rows, EVERY)
+    return out if extra is None else out.add_(extra(rows, EVERY))

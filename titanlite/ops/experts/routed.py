@@ -5,7 +5,7 @@ matmul. A [tokens x top-k, dim] tensor exists only in blocks of `workspace` byte
 what a matmul does not contract, rows or columns of dim, so nothing is accumulated across them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -24,30 +24,33 @@ from titanlite.ops.swiglu import reference_swiglu
 
 
 class Matmuls(Protocol):
-    """The heavy steps. Rows are token-expert pairs, sorted by expert."""
+    """The heavy steps. Rows are token-expert pairs, sorted by expert.
 
-    def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Tensor]:
+    The activation and the pre-activation's gradient go only to other steps, so they take any form.
+    """
+
+    def up(self, x: Tensor, w13: Tensor, b13: Tensor | None) -> tuple[Tensor, Any]:
         """Return each row's pre-activation, and its activation times its score.
 
         Whether the bias is in the pre-activation is a matter between this and `back`.
         """
 
-    def down(self, rows: Tensor, weight: Tensor) -> Tensor:
+    def down(self, rows: Any, weight: Tensor) -> Tensor:
         """Multiply each row by its expert's [width, dim] weight, and sum each token's rows."""
 
     def back(
         self, grad: Tensor, w2: Tensor, pre: Tensor, b13: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Any, Tensor, Any]:
         """Return the gradients of the pre-activation and of each row's score, and `up`'s second result.
 
         The score's gradient is the product of the activation with `grad @ w2`, so it does not need
         the expert's output.
         """
 
-    def weight_gradient(self, by_token: Tensor, by_row: Tensor, token_side_first: bool) -> Tensor:
+    def weight_gradient(self, by_token: Tensor, by_row: Any, token_side_first: bool) -> Tensor:
         """Sum the outer products of each expert's rows with their tokens' rows."""
 
-    def bias_gradient(self, grad_pre: Tensor) -> Tensor: ...
+    def bias_gradient(self, grad_pre: Any) -> Tensor: ...
 
 
 class ExpertWeights(NamedTuple):
@@ -184,10 +187,11 @@ def _row_ops(tiling: ExpertTiling, ids: Tensor, options: Options) -> RowOps:
 
 def _matmuls(
     tiling: ExpertTiling,
-    row_ops: RowOps,
+    row_ops: Any,
     adapters: list[Tensor],
     options: Options,
-    reused: Tensor | None = None,
+    reused: Tensor | None,
+    gradients: Collection[str] = (),
 ) -> Matmuls:
     if options.backend == "triton":
         from titanlite.ops.triton.experts import TritonMatmuls
@@ -195,7 +199,11 @@ def _matmuls(
         assert not options.recipe and not adapters
         return TritonMatmuls(tiling)
     base = GroupedMatmuls(tiling, row_ops, reused)
-    if options.recipe:
+    if options.recipe and options.backend == "grouped_triton" and not options.emulate:
+        from titanlite.ops.triton.quantized_experts import FusedQuantizedMatmuls
+
+        base = FusedQuantizedMatmuls(tiling, row_ops, options.recipe, gradients, bool(adapters))
+    elif options.recipe:
         base = QuantizedMatmuls(tiling, row_ops, Precision(options.recipe, options.emulate))
     return AdaptedMatmuls(base, Adapters(*adapters)) if adapters else base
 
@@ -278,7 +286,7 @@ def experts_backward(
     x, ids, scores, w13, w2, b13, b2, pre, pairs, slots, ends = Saved(*saved)
     tiling = _tiling(Sorted(pairs, slots, ends), scores, grad, options)
     row_ops = _row_ops(tiling, ids, options)
-    matmuls = _matmuls(tiling, row_ops, adapters, options, reused=grad if "w2" in wanted else None)
+    matmuls = _matmuls(tiling, row_ops, adapters, options, grad if "w2" in wanted else None, wanted)
     grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre, b13)
     found, of_adapters = {}, []
     if isinstance(matmuls, AdaptedMatmuls) and x is not None:

@@ -42,6 +42,8 @@ class RowOps(Protocol):
     def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
         """Sum each token's rows. `product` computes a block of their columns."""
 
+    def sum_by_expert(self, rows: Tensor) -> Tensor: ...
+
     def gates(self) -> Tensor:
         """Return the scores as [tokens, experts], which makes the output bias one small matmul."""
 
@@ -96,6 +98,9 @@ class TorchRows:
             return grouped.sum_by_token(product(columns), tiling.order.slots, tiling.padded)
 
         return grouped.join(tiling.column_blocks, 1, summed)
+
+    def sum_by_expert(self, rows: Tensor) -> Tensor:
+        return grouped.sum_by_expert(rows, self.tiling.order.ends)
 
     def gates(self) -> Tensor:
         tiling, ids = self.tiling, self.ids

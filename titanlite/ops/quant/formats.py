@@ -54,6 +54,11 @@ def quantize(x: Tensor, recipe: str, dtype: torch.dtype = E4M3) -> Quantized:
     return to_fp8(x, fp8_scale(x.abs().amax(-1, keepdim=True), dtype, power_of_two=True), dtype)
 
 
+def largest_magnitude(x: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """Return `x.abs().amax(dim)` in one pass."""
+    return torch.linalg.vector_norm(x, torch.inf, dim)
+
+
 def fp8_scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
     """Return the factor that fits `amax` to `dtype`. Infinity gives 0, and so NaN in the data."""
     scale = (torch.finfo(dtype).max / amax.double().clamp(min=1e-12)).float()

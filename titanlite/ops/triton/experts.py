@@ -7,8 +7,8 @@ from torch import Tensor
 from triton import cdiv
 
 from titanlite.ops.experts.grouped import ExpertTiling
-from titanlite.ops.triton import launch, matmul, sums
-from titanlite.ops.triton.rows import combine
+from titanlite.ops.triton import launch, matmul
+from titanlite.ops.triton.rows import combine, sum_by_expert
 
 
 class TritonMatmuls:
@@ -93,8 +93,4 @@ class TritonMatmuls:
         return out
 
     def bias_gradient(self, grad_pre: Tensor) -> Tensor:
-        n = grad_pre.shape[1]
-        out = grad_pre.new_empty(len(self.ends), n)
-        grid, constants = (cdiv(n, 128), len(out)), {"N": n, "BM": 32, "BN": 128}
-        launch.run(sums.bias_kernel, grid, (grad_pre, self.ends, out), constants)
-        return out
+        return sum_by_expert(grad_pre, self.ends)

@@ -14,7 +14,7 @@ def _rows(first: tl.tensor, stop: tl.tensor, last_end: tl.tensor, BM: tl.constex
 
 
 @triton.jit
-def _score_and_expert(
+def score_and_expert(
     row: tl.tensor,
     in_use: tl.tensor,
     pairs: tl.tensor,
@@ -30,7 +30,7 @@ def _score_and_expert(
 
 
 @triton.jit
-def _gate_and_up(
+def gate_and_up(
     pre: tl.tensor,
     bias: tl.tensor,
     row: tl.tensor,
@@ -90,11 +90,11 @@ def activate_kernel(
 ):
     """Compute weighted = SwiGLU(pre + bias) * scores. Backward adds the bias again."""
     row, in_use = _rows(0, stop, ends + experts - 1, BM)
-    score, expert = _score_and_expert(row, in_use, pairs, slots, scores, ids)
+    score, expert = score_and_expert(row, in_use, pairs, slots, scores, ids)
     for start in range(0, N, BN):
         column = start + tl.arange(0, BN)[None, :]
         inside = in_use & (column < N)
-        gate, up = _gate_and_up(pre, bias, row, expert, column, inside, N)
+        gate, up = gate_and_up(pre, bias, row, expert, column, inside, N)
         tl.store(weighted + row * N + column, activation(gate, up, LIMIT) * score, mask=inside)
 
 
@@ -121,12 +121,12 @@ def activate_backward_kernel(
 ):
     """Fill the three results. `grad` and `grad_scores` start at the row `first`."""
     row, in_use = _rows(first, stop, ends + experts - 1, BM)
-    score, expert = _score_and_expert(row, in_use, pairs, slots, scores, ids)
+    score, expert = score_and_expert(row, in_use, pairs, slots, scores, ids)
     overlap = tl.zeros((BM, BN), tl.float32)
     for start in range(0, N, BN):
         column = start + tl.arange(0, BN)[None, :]
         inside = in_use & (column < N)
-        gate, up = _gate_and_up(pre, bias, row, expert, column, inside, N)
+        gate, up = gate_and_up(pre, bias, row, expert, column, inside, N)
         back = tl.load(grad + (row - first) * N + column, mask=inside, other=0.0).to(tl.float32)
         value, grad_gate, grad_up = activation_backward(back * score, gate, up, LIMIT)
         overlap += back * value

@@ -67,6 +67,9 @@ class TritonRows:
     def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
         return combine(self.tiling, product)
 
+    def sum_by_expert(self, rows: Tensor) -> Tensor:
+        return sum_by_expert(rows, self.tiling.order.ends)
+
     def gates(self) -> Tensor:
         gates = self.ids.new_empty(len(self.ids), self.experts, dtype=self.tiling.dtype)
         launch.run(
@@ -95,6 +98,15 @@ def combine(tiling: ExpertTiling, product: Callable[[slice], Tensor]) -> Tensor:
     out = slots.new_empty(len(slots), tiling.dim, dtype=tiling.dtype)
     for columns in tiling.column_blocks:
         _sum_into(out[:, columns], product(columns), slots, None, tiling.order.ends)
+    return out
+
+
+def sum_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
+    width = rows.shape[1]
+    out = rows.new_empty(len(ends), width)
+    # A rank may have few experts, so narrow tiles are what gives the card enough programs.
+    grid, constants = (cdiv(width, 64), len(ends)), {"N": width, "BM": 128, "BN": 64}
+    launch.run(sums.bias_kernel, grid, (rows.contiguous(), ends, out), constants)
     return out
 
 

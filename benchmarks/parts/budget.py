@@ -139,7 +139,7 @@ def price(setup: Setup, wide: bool = False) -> Result:
     }
     return {
         "work": dataclasses.asdict(layer),
-        "budget_bytes": pytorch_kernels(setup.device, setup.dtype).workspace,
+        "budget_bytes": pytorch_kernels(setup.device, setup.dtype).workspace_of_experts,
         "whole_bytes": layer.tokens * layer.top_k * layer.dim * setup.dtype.itemsize,
         "seconds": timing.compare(runs, setup.device, setup.rounds),
     }

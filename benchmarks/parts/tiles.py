@@ -62,7 +62,7 @@ def layer(shape: ModelConfig, tokens: int, device: torch.device) -> tuple[Expert
     w13 = normal(experts, 2 * hidden, dim).round_()
     b13 = normal(experts, 2 * hidden).round_() if shape.moe_bias else None
     scores, ids = torch.rand(tokens, experts, device=device).topk(shape.top_k)
-    workspace = pytorch_kernels(device, dtype).workspace
+    workspace = pytorch_kernels(device, dtype).workspace_of_experts
     # Outside training the sort adds no padding, which might hold NaN.
     order = sort_pairs(ids, experts, None, training=False)
     tiling = ExpertTiling(order, scores, x, shape.swiglu_limit, False, workspace)

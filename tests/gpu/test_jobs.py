@@ -149,6 +149,6 @@ def test_cuda_graphs_report_the_memory_of_their_own_pool(tmp_path):
 
 
 def test_a_job_that_is_planned_to_fit_only_eagerly_runs_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(train_command, "check_step_fits", lambda *_: StepFit("", compiled=False))
+    monkeypatch.setattr(train_command, "check_step_fits", lambda *_: StepFit("", False, keeps=()))
     said = train(tmp_path / "run", "--compile.backend=eager", family="llama3")
     assert "runs eagerly" in said.err and "Compiled: nothing" in said.out

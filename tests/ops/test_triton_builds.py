@@ -10,7 +10,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.binaries import ATTENTION, ROW_KERNELS, SCORE_KERNELS, build, launches
+from tests.support.binaries import (
+    ATTENTION,
+    ROW_KERNELS,
+    SCORE_KERNELS,
+    build,
+    launches,
+    quantizing_launches,
+)
 from titanlite.models import FAMILIES
 from titanlite.ops.triton.launch import table
 
@@ -35,7 +42,7 @@ def pytest_generate_tests(metafunc):
     if "flavor" not in metafunc.fixturenames:
         return
     cases = []
-    for kernel in ATTENTION + MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS:
+    for kernel in ATTENTION + MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS + ["choose"]:
         flavors = VOCABULARIES if "loss" in kernel else HEADS if kernel in ATTENTION else MOE
         for arch in SHARED_KIB:
             chosen = [flavors[len(cases) % len(flavors)]]
@@ -71,6 +78,30 @@ def test_the_kernel_builds_and_fits_the_card(kernel, arch, flavor):
         # Only the values of one per row, such as indices and scores, may move more narrowly.
         assert "st.global.v4" in binary.ptx
         assert not re.search(r"(ld|st)\.global(\.v2|\.v4)?\.b16|st\.global\.b8", binary.ptx)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "recipe", "name"),
+    [
+        ("sm_89", "rowwise", "gpt_oss-20b"),
+        ("sm_90", "rowwise", "deepseek_v3-16B"),
+        ("sm_90", "tensorwise", "gpt_oss-20b"),
+        ("sm_100", "mxfp8", "gpt_oss-20b"),
+    ],
+)
+def test_the_quantising_kernels_build_for_the_cards_that_have_8_bits(arch, recipe, name, request):
+    for each in MOE if request.config.getoption("every_build") else [name]:
+        calls = quantizing_launches(REAL[each], arch, recipe)
+        assert len({kernel for kernel, _, _ in calls}) == (3 if recipe == "mxfp8" else 4)
+        for call in calls:
+            binary = build(call, arch)
+            assert_fits(binary, arch)
+            assert "ld.global.v4" in binary.ptx
+            assert "st.global.v4" in binary.ptx or call[0].__name__ == "peak_kernel"
+            assert "ld.global.b16" not in binary.ptx
+            # Only MXFP8's scales are single bytes.
+            assert recipe == "mxfp8" or "st.global.b8" not in binary.ptx
 
 
 @pytest.mark.parametrize("kernel", ["up", "down", "back", "w2_gradient"])

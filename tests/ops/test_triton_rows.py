@@ -10,6 +10,7 @@ from titanlite.ops.backends import Kernels
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.adapted import Adapters
 from titanlite.ops.experts.routed import ExpertWeights, routed_experts, sort_of
+from titanlite.ops.experts.routing import choose_experts
 from titanlite.ops.experts.rows import sum_present
 from titanlite.ops.quant.formats import Precision
 
@@ -61,6 +62,22 @@ def _sort(device, choices, capacity, align, training):
 )
 def test_the_sort_equals_pytorchs_over_several_chunks(choices, capacity, align, training, device):
     on_device(device, _sort, choices, capacity, align, training)
+
+
+def _choice(device, experts, *choice):
+    scores = torch.randn(2, 75, experts, generator=torch.Generator().manual_seed(0))
+    scores[0] = scores[0].round()  # Ties, and zeros of both signs.
+    scores[1, 0], scores[1, 1], scores[1, 2, 1::3] = -torch.inf, torch.nan, torch.nan
+    found = choose_experts(scores.to(device), *choice, "triton")
+    assert torch.equal(found.cpu(), choose_experts(scores, *choice))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "case", [(1, 1, 1, 1, 1), (5, 5, 1, 1, 1), (64, 6, 4, 4, 2), (60, 7, 6, 2, 2), (15, 3, 3, 1, 1)]
+)
+def test_the_choice_of_experts_equals_that_of_a_stable_sort(case, device):
+    on_device(device, _choice, *case)
 
 
 def _sum(device):

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support.jobs import (
     FAMILIES,
@@ -11,10 +12,15 @@ from tests.support.jobs import (
     make_state,
     observe,
     random_batch,
+    relative_gap,
+    whole,
 )
 from tests.support.layouts import options
 from tests.support.ranks import on_ranks
 from titanlite import load_config
+from titanlite.parallel.mesh import World
+from titanlite.train.job import resolve_job
+from titanlite.train.state import build_state
 from titanlite.train.step import forward_backward
 
 RECOMPUTE = {
@@ -76,6 +82,29 @@ def _collectives_of_a_step(words):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         forward_backward(state, random_batch(config, state.world, 1), {})
     return Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+
+
+def _keeping_everything(words):
+    job = resolve_job(load_config(None, words), dist.get_world_size(), None)
+    job = job.keeping(["weights", "gradients"])
+    state = build_state(job, World(job.layout, torch.device("cpu")))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        forward_backward(state, random_batch(job.config, state.world, 1), {})
+    sent = Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+    return sent, {name: whole(p.grad) for name, p in state.optimizer.parameters.items()}
+
+
+@pytest.mark.parametrize("layout", ["", "replicate", "expert full"])
+def test_kept_weights_and_gradients_are_sent_once_a_step_and_train_alike(layout):
+    words = flags("gpt_oss", *options(layout))
+    once, _ = on_ranks(4, _keeping_everything, words)[0]
+    twice, gradients = on_ranks(4, _keeping_everything, [*words, "--training.local_batch_size=1"])[
+        0
+    ]
+    for name in ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_"):
+        assert twice[name] == once[name] > 1
+    for name, expected in alone("gpt_oss").gradients.items():
+        assert relative_gap(gradients[name], expected) < 1e-5, name
 
 
 def test_accumulation_repeats_no_sum_over_replicas_and_no_gather_of_kept_weights():

@@ -8,16 +8,21 @@ from unittest import mock
 
 import torch
 import triton
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature  # Private in 3.6 and 3.7.
 
+from titanlite import torch_private
 from titanlite.ops.adam import AdamStep, Moments
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.experts import grouped
+from titanlite.ops.experts.quantized import alignment
 from titanlite.ops.triton import adam, attention, launch
+from titanlite.ops.triton.choose import choose_experts
 from titanlite.ops.triton.experts import TritonMatmuls
 from titanlite.ops.triton.loss import cross_entropy
+from titanlite.ops.triton.quantized_experts import FusedQuantizedMatmuls
 from titanlite.ops.triton.rows import TritonRows, sum_present
 from titanlite.ops.triton.sort import sort_pairs
 
@@ -116,15 +121,57 @@ def _run_every_kernel(shape, dtype, tokens, seen):
     ids = empty(tokens, shape.top_k, dtype=torch.int64)
     bias = empty(experts, 2 * hidden) if shape.moe_bias else None
     sort_pairs(ids, experts, None)
-    rows = TritonRows(work, ids)
+    rows = TritonRows(work, ids, trains_bias=shape.moe_bias)
     rows.gather(x, work.all_rows)
     rows.gather(empty(tokens, dim, dtype=torch.uint8), work.all_rows)
     rows.activate(pre, bias)
     rows.activate_backward(weighted, work.all_rows, pre, bias, pre, weighted)
+    if shape.moe_bias:
+        seen.pop()  # The second stage of the bias's gradient, which is built above.
     sum_present(x, order.slots, empty(tokens, shape.top_k, dtype=torch.bool))
     master = empty(*w13.shape, dtype=torch.float32)
     adam.update(master, w13, Moments(master, master), AdamStep(1, 0.9, 0.9, 1, 1, True, 0, 1))
     rows.gates()
     rows.score_gradient(scores.flatten(), empty(tokens, experts) if shape.moe_bias else None)
-    names = ROW_KERNELS + SCORE_KERNELS
+    groups = shape.num_expert_groups, shape.num_limited_groups, shape.group_top
+    choose_experts(empty(tokens, experts, dtype=torch.float32), shape.top_k, *groups)
+    names = [*ROW_KERNELS, *SCORE_KERNELS, "choose"]
     return found | dict(zip(names, seen[-len(names) :], strict=True))
+
+
+def quantizing_launches(shape, arch, recipe, tokens=8192):
+    """Every distinct launch that makes 8-bit operands in a layer's forward and backward."""
+    seen = {}
+
+    def record(kernel, grid, arguments, constants):
+        if kernel.fn.__module__.endswith("quantize_kernels"):
+            absent = [leaf is None for leaf in tree_leaves(arguments)]
+            seen[str((kernel.__name__, absent, constants))] = kernel, arguments, constants
+
+    def empty(*size, dtype=torch.bfloat16):
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    def multiply(a, b, *_, offs, out_dtype):
+        return empty(*[len(offs)] * (b.dim() == 2), len(a), b.shape[-1])
+
+    experts, dim, hidden = shape.num_experts, shape.dim, shape.moe_inter_dim
+    x, w13, w2 = empty(tokens, dim), empty(experts, 2 * hidden, dim), empty(experts, dim, hidden)
+    bias = empty(experts, 2 * hidden) if shape.moe_bias else None
+    ids, scores = (empty(tokens, shape.top_k, dtype=t) for t in (torch.int64, torch.float32))
+    with (
+        mock.patch.multiple(launch, run=record, architecture=lambda _: arch),
+        mock.patch.object(torch_private, "scaled_grouped_mm", multiply),
+    ):
+        order = sort_pairs(ids, experts, ids.numel(), alignment(recipe))
+        work = grouped.ExpertTiling(
+            order, scores, x, shape.swiglu_limit, True, 2**40, alignment(recipe)
+        )
+        wanted = ["x", "w13", "w2", *["b13"] * shape.moe_bias]
+        forward, backward = (
+            FusedQuantizedMatmuls(work, TritonRows(work, ids), recipe, names, False)
+            for names in ([], wanted)
+        )
+        pre, _ = forward.up(x, w13, bias)
+        grad_pre, _, _ = backward.back(torch.empty_like(x), w2, pre, bias)
+        backward.weight_gradient(x, grad_pre, token_side_first=False)
+    return list(seen.values())

@@ -16,6 +16,7 @@ from titanlite.models import FAMILIES
 from titanlite.plan import startup
 from titanlite.plan.cards import CARDS
 from titanlite.plan.command import describe_memory
+from titanlite.plan.estimate import job_on
 from titanlite.train import loop
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +52,34 @@ def plan(gpus, *words):
     said = command("plan", *words, "--gpus", gpus, "--json")
     assert said.status == 0, said.err
     return json.loads(said.out)
+
+
+def test_a_job_keeps_between_microbatches_what_the_card_has_room_for():
+    words = [*LARGE, "--model.args.n_layers=8", "--kernels.update=torch"]
+    plans = [plan(2, *words)]
+    while plans[-1]["keeps"]:
+        needed = plans[-1]["peak_tensor_bytes"] + plans[-1]["allowance_bytes"]
+        plans.append(plan(2, *words, f"--memory-gib={needed / GIB - 0.01}"))
+    assert [each["keeps"] for each in plans] == [["weights", "gradients"], ["weights"], []]
+    assert all(each["fits"] for each in plans)
+    most, some, none = (each["sent_within_node"]["fsdp"] for each in plans)
+    # Of two microbatches, the second's reduction is saved: half of each fp32 gradient.
+    assert some - most == 4 * plans[0]["parameters"] // 2
+    assert none > some
+
+
+@pytest.mark.parametrize(
+    ("word", "kept"),
+    [
+        ("--debug.deterministic", ("weights",)),
+        ("--parallelism.fsdp_reshard_after_forward=never", ("gradients",)),
+        ("--parallelism.fsdp_reshard_after_forward=always", ()),
+        ("--training.enable_cpu_offload", ()),
+        ("--training.local_batch_size=4", ()),
+    ],
+)
+def test_some_settings_limit_what_may_be_kept(word, kept):
+    assert job_on(CARDS["h100"], titanlite.load_config(None, [*DENSE, word]), 2).could_keep == kept
 
 
 def test_a_plan_needs_no_data_tokenizer_or_network_and_writes_nothing(tmp_path, monkeypatch):

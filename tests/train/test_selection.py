@@ -36,9 +36,9 @@ CUDA = torch.device("cuda")
 
 def plant(kernel_name, fault):
     """Let one kernel run as usual, and then call `fault` on its arguments."""
-    from titanlite.ops.triton import loss, matmul, row_kernels, sort, sums
+    from titanlite.ops.triton import choose, loss, matmul, row_kernels, sort, sums
 
-    modules = loss, matmul, row_kernels, sort, sums
+    modules = choose, loss, matmul, row_kernels, sort, sums
     module = next(module for module in modules if hasattr(module, kernel_name))
     kernel = getattr(module, kernel_name)
 
@@ -72,6 +72,8 @@ FAULTS = {
     "loss": ("cross_entropy_kernel", lambda a: a["grad"].mul_(0.9), "the gradient of x"),
     "later_chunks": ("count_kernel", lambda a: a["counts"][:, 1:].zero_(), "sorted wrongly"),
     "from_other_ranks": ("combine_kernel", _spoil_sum_from_other_ranks, "from other ranks"),
+    "choice": ("choose_kernel", lambda a: a["ids"][-1].add_(1), "the wrong experts"),
+    "bias_sums": ("activate_backward_kernel", lambda a: a["bias_sums"].neg_(), "of b13"),
     "gather": ("gather_kernel", lambda a: a["out"][5].zero_(), "the output"),
     "activate": ("activate_kernel", lambda a: a["weighted"].mul_(1.1), "the output"),
     "slopes": ("activate_backward_kernel", lambda a: a["grad_pre"].neg_(), "the gradient of x"),
@@ -84,7 +86,9 @@ def _check(device, fault):
     checker = Checker(Sizes(dim=32, hidden=16, vocab_size=100), torch.device(device), dtype)
     with plant(kernel, spoil):
         op = "loss" if fault == "loss" else "experts"
-        backend = "grouped_triton" if fault in ("gather", "activate", "slopes") else "triton"
+        backend = (
+            "grouped_triton" if fault in ("gather", "activate", "slopes", "bias_sums") else "triton"
+        )
         return checker.problem(op, Kernels(2**24, "", backend, "triton"))
 
 

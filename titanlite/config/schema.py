@@ -175,8 +175,8 @@ class Training(Section):
     enable_cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory."""
     workspace_mib: PositiveFloat | None = None
-    """The size of one block of work in the experts and the loss. Unset is 1024 on a GPU and 32 on
-    a CPU. It changes at most the order of additions."""
+    """The size of one block of work in the experts and the loss. Unset is 32 on a CPU, and on a GPU
+    1024 for the loss and 3072 for the experts. It changes at most the order of additions."""
     gc_freq: PositiveInt = 50
     """Python's garbage collector runs every this many steps, on all ranks at once."""
     extra_losses: list[Annotated[str, AfterValidator(plugins.LOSSES.spelling)]] = []
@@ -192,8 +192,9 @@ class Parallelism(Section):
     """How many ranks FSDP shards each copy over. -1 takes the ranks that are left."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
     """With "never", gathered weights stay until the step's last backward: one all-gather, and more
-    memory. That is also what "default" means in a pipeline. The bfloat16 copies of weights that
-    one rank holds whole stay until backward too, and by default if a step has one microbatch."""
+    memory. That is also what "default" means in a pipeline, and under gradient accumulation on a
+    GPU that has room. The bfloat16 copies of weights that one rank holds whole follow the same
+    rule, and by default stay if a step has one microbatch."""
     tensor_parallel_degree: PositiveInt = 1
     """How many ranks share each attention's heads and each feed-forward's width."""
     context_parallel_degree: PositiveInt = 1

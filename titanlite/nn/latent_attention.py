@@ -63,8 +63,7 @@ class LatentAttention(Mixer):
         """Return each head's key and value. All heads share the key's rotated part."""
         kv = self.wkv_b(latent).unflatten(-1, (-1, self.nope_dim + self.v_dim))
         k_nope, v = kv.split([self.nope_dim, self.v_dim], -1)
-        k = torch.cat([k_nope, k_rope.expand(-1, -1, v.shape[2], -1)], -1)
-        return k, v.contiguous()  # As a view, v would keep all of kv alive.
+        return torch.cat([k_nope, k_rope.expand(-1, -1, v.shape[2], -1)], -1), v
 
     def flops_per_token(self, seq_len: int) -> int:
         return self.attend.flops_per_token(seq_len)

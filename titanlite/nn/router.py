@@ -46,6 +46,8 @@ class Router(nn.Module):
     role = Role.ROUTER
     sharding = PER_TOKEN
     expert_bias: Tensor
+    backend = ""
+    """The experts' backend, whose kernels also choose them."""
 
     def __init__(self, config: RouterConfig) -> None:
         super().__init__()
@@ -70,7 +72,7 @@ class Router(nn.Module):
         """Pick each token's experts. The balancing bias counts here, and not in their weights."""
         config = self.config
         groups = config.num_groups, config.groups_kept, config.group_top
-        return choose_experts(scores + self.expert_bias, config.top_k, *groups)
+        return choose_experts(scores + self.expert_bias, config.top_k, *groups, self.backend)
 
     def weigh(self, scores: Tensor, experts: Tensor) -> Tensor:
         # A token's experts are distinct, so the scatter in this gather's backward adds nothing twice.

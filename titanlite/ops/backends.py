@@ -169,6 +169,14 @@ class Kernels:
     loss_compiler: str = ""
     saves_memory: bool = False
     """Keep less for backward, and move more. Exact dispatch needs the room for uneven loads."""
+    experts_may_use_more: bool = False
+    """Whether the experts' blocks may be larger than `workspace`, which was left to us."""
+
+    @property
+    def workspace_of_experts(self) -> int:
+        # Cutting the experts in blocks costs a copy of each result, and gathers the tokens again.
+        is_roomy = self.experts_may_use_more and not self.saves_memory
+        return 3 * self.workspace if is_roomy else self.workspace
 
     def using(self, op: str, name: str) -> "Kernels":
         change: dict[str, Any] = {op: name}
@@ -178,20 +186,22 @@ class Kernels:
         return self.using(f"{op}_compiler", compiler)
 
 
-def workspace_bytes(target: Target, workspace_mib: float | None) -> int:
+def plain_kernels(target: Target, workspace_mib: float | None) -> Kernels:
+    """Return the backends that need nothing but PyTorch, and so no check at start-up."""
     # Each block of the loss reads and writes the whole fp32 gradient of the output weight. A GPU
     # needs about a thousand rows a block to hide that behind the matmuls.
     default_mib = 1024 if target.is_gpu else 32
-    return int((workspace_mib or default_mib) * MIB)
+    return Kernels(
+        workspace=int((workspace_mib or default_mib) * MIB),
+        attention=candidates("attention", target)[-1],
+        experts_may_use_more=target.is_gpu and workspace_mib is None,
+    )
 
 
 def pytorch_kernels(
     device: torch.device, dtype: torch.dtype, workspace_mib: float | None = None
 ) -> Kernels:
-    """Return the backends that need nothing but PyTorch, and so no check at start-up."""
-    target = Target(capability_of(device), dtype)
-    attention = candidates("attention", target)[-1]  # Those before it need the check.
-    return Kernels(workspace_bytes(target, workspace_mib), attention)
+    return plain_kernels(Target(capability_of(device), dtype), workspace_mib)
 
 
 def triton_obstacle(device: torch.device) -> str | None:

@@ -21,6 +21,7 @@ from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
 from titanlite.ops.experts.grouped import sort_pairs
 from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts, sort_of
+from titanlite.ops.experts.routing import choose_experts
 from titanlite.ops.experts.rows import sum_present
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 from titanlite.ops.quant.formats import HIGH, Precision
@@ -41,6 +42,9 @@ class Sizes:
     vocab_size: int = 5000
     qk_width: int = 64
     v_width: int = 64
+    experts: int = 24
+    choice: tuple[int, int, int, int] = (4, 4, 2, 2)
+    """The arguments of `choose_experts`, from top-k on."""
 
 
 def _caught(check: Callable[[], str | None]) -> str | None:
@@ -158,12 +162,20 @@ class Checker:
 
             return self._compare(fast, plain, inputs)
 
-        problem = self._sort(kernels) or case(ids, ids.numel()) or self._sum(kernels)
+        problem = self._choice(kernels) or self._sort(kernels)
+        problem = problem or case(ids, ids.numel()) or self._sum(kernels)
         if problem or kernels.experts == "triton":
             return problem
         # With few pairs for each token, grouped_mm's backward is given the input already sorted.
         ids[:, 1] = EXPERTS
         return case(ids, TOKENS)
+
+    def _choice(self, kernels: Kernels) -> str | None:
+        scores = (self._uniform(TOKENS, self.sizes.experts) * 32).round() - 8  # With many ties.
+        found, wanted = (
+            choose_experts(scores, *self.sizes.choice, backend) for backend in (kernels.experts, "")
+        )
+        return "the wrong experts are chosen" if (found != wanted).any() else None
 
     def _sort(self, kernels: Kernels) -> str | None:
         """A sort cuts its work in parts only with far more tokens than the reference could take."""

@@ -80,6 +80,8 @@ def apply_fsdp(
     if model.output is not None and not model.config.tie_embeddings:
         # Backward starts here, so freeing the output's weight would only mean gathering it again.
         groups.append([shard(model.output, reshard_after_forward=False)])
+        # FSDP's own gather would hold a second copy of it through the loss, where memory peaks.
+        model.output.register_forward_pre_hook(_gather_now, prepend=True)
     shard(model, reshard_after_forward=False).set_modules_to_backward_prefetch(groups[-1])
 
     for module in model.modules():
@@ -110,16 +112,24 @@ def _hold_during(block: Block, inner: Any) -> None:
     wrap(block, inner.hold)
 
 
+def _gather_now(module: Any, _: Any) -> None:
+    module.unshard()
+
+
 def _call(forward: Callable[..., Any], *args: Any) -> Any:
     return forward(*args)
 
 
-def prepare_microbatch(model: Decoder, is_last: bool, keeps_gathered: bool, offload: bool) -> None:
-    """Put off the all-reduce and the freeing of kept weights until the step's last microbatch."""
+def prepare_microbatch(
+    model: Decoder, is_last: bool, keeps_gathered: bool, keeps_gradients: bool, offload: bool
+) -> None:
+    """Put off the reductions and the freeing of kept weights until the step's last microbatch."""
     if not isinstance(model, FSDPModule):
         return
-    # The sum over replicas. Under offloading, what waited for it would stay on the card.
-    model.set_requires_all_reduce(is_last or offload)
+    if keeps_gradients:
+        model.set_requires_gradient_sync(is_last)
+    else:  # The sum over replicas. Under offloading, what waited for it would stay on the card.
+        model.set_requires_all_reduce(is_last or offload)
     # Weights that forward does not free are all there at the peak anyway.
     for module in (model, model.output):
         if isinstance(module, FSDPModule):

@@ -25,6 +25,8 @@ class Runner:
     local_weights: LocalWeights
     keeps_gathered: bool
     """Whether FSDP keeps a block's gathered weights after its forward."""
+    keeps_gradients: bool
+    """Whether whole gradients add up over the microbatches, and are then reduced once."""
     offloads: bool
 
     def train(self, microbatches: Sequence[Inputs]) -> Tensor:
@@ -54,7 +56,9 @@ class Runner:
         total = torch.zeros((), dtype=torch.float64, device=self.world.device)
         for number, inputs in enumerate(microbatches, 1):
             is_last = number == len(microbatches)
-            prepare_microbatch(self.stages[0], is_last, self.keeps_gathered, self.offloads)
+            prepare_microbatch(
+                self.stages[0], is_last, self.keeps_gathered, self.keeps_gradients, self.offloads
+            )
             loss = self.stages[0](*inputs)
             loss.backward()
             total += loss.detach()

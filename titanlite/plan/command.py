@@ -13,7 +13,7 @@ from titanlite.plan.estimate import (
     NCCL_GIB,
     REPLAY_LOAD,
     Plan,
-    estimate,
+    estimate_with_room_used,
     job_on,
 )
 from titanlite.plan.search import MOST_GPUS, gpus_needed, search
@@ -28,7 +28,7 @@ def plan_command(config: Config, gpus: int, card: Card, searching: bool, as_json
         _search(job_on(card, config, Layout()), gpus, card, as_json)
         return
     job = job_on(card, config, gpus)
-    plan = estimate(job, card)
+    plan = estimate_with_room_used(job, card)
     print(json.dumps(dataclasses.asdict(plan), indent=2) if as_json else describe(job, plan))
 
 
@@ -47,6 +47,8 @@ def describe_memory(plan: Plan) -> str:
     needed = _size(plan.peak_tensor_bytes + plan.allowance_bytes)
     verdict = "fits" if plan.fits else "does not fit"
     lines.append(f"It {verdict}: {needed} of {plan.card.memory_gib:.1f} GiB.")
+    if plan.keeps:
+        lines.append(f"It has room to keep whole {' and '.join(plan.keeps)} between microbatches.")
     if plan.replay_peak_tensor_bytes is not None:
         lines.append(
             f"A replayed step, with {REPLAY_LOAD} times the mean load on one rank's experts, "

@@ -46,6 +46,8 @@ class Plan:
     active_parameters: int
     compiled: list[str]
     kernels: dict[str, str]
+    keeps: list[str]
+    """What stays on the card between microbatches, because there is room."""
     worst_rank: int
     memory: dict[str, int]
     peak_tensor_bytes: int
@@ -93,6 +95,20 @@ def estimate(job: Job, card: Card) -> Plan:
     return other if other.peak_tensor_bytes < LEANER * plan.peak_tensor_bytes else plan
 
 
+def estimate_with_room_used(job: Job, card: Card) -> Plan:
+    """Plan the job with as much kept between its microbatches as fits, as start-up does."""
+    plan = estimate(job, card)
+    job = job.updated(compiled=bool(plan.compiled))
+    for count in range(1, len(job.could_keep) + 1):
+        if not plan.always_fits:
+            break
+        fuller = _estimate(job.keeping(job.could_keep[:count]), card)
+        if not fuller.always_fits:
+            break
+        plan = fuller
+    return plan
+
+
 def _estimate(job: Job, card: Card) -> Plan:
     job = _with_installed_kernels(job)
     layout, batching = job.layout, job.batching
@@ -124,6 +140,7 @@ def _estimate(job: Job, card: Card) -> Plan:
         active_parameters=job.cost.active_parameters,
         compiled=compiled_parts(job.config, job.kernels),
         kernels={op: getattr(job.kernels, op) for op in ops_of(job.model)},
+        keeps=list(job.keeps),
         worst_rank=worst,
         memory=usages[worst].parts,
         peak_tensor_bytes=peak,

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,12 +51,13 @@ def check_state_fits(job: Job, rank_info: RankInfo) -> None:
 
 class StepFit(NamedTuple):
     account: str
-    """The plan's lines on memory."""
+    """The plan's lines on memory. A small job needs no plan, and has none."""
     compiled: bool
+    keeps: Sequence[str]
 
 
 def check_step_fits(job: Job, rank_info: RankInfo) -> StepFit | None:
-    """Return nothing if the job is so small that it needs no plan."""
+    """Return nothing if the step cannot be traced."""
     config, model, layout = job.config, job.model, job.layout
     available = _available(rank_info, on_host=not job.target.is_gpu)
     # This is several times what any step holds, so that a small job is spared the wait.
@@ -63,7 +65,7 @@ def check_step_fits(job: Job, rank_info: RankInfo) -> StepFit | None:
     experts = (model.top_k + model.num_shared_experts) * model.moe_inter_dim
     width = model.dim + model.hidden_dim + model.n_heads * model.qk_width + experts
     if 40 * job.cost.parameters + 64 * tokens * width * (model.n_layers + 2) < available / 2:
-        return None
+        return StepFit("", bool(config.compile.enable), job.could_keep)
     log.info("Tracing a step, to see that it fits.")
     planned = _plan_elsewhere(job, available)
     if planned is None:
@@ -76,7 +78,7 @@ def check_step_fits(job: Job, rank_info: RankInfo) -> StepFit | None:
             f"this job does not fit {device_name(rank_info.device)}.\n{planned['text']}\n{REMEDY}"
         )
     log.log(logging.INFO if planned["fits"] else logging.WARNING, "%s", planned["text"])
-    return StepFit(planned["text"], planned["compiled"])
+    return StepFit(planned["text"], planned["compiled"], planned["keeps"])
 
 
 def _plan_elsewhere(job: Job, available: int) -> Any:
@@ -113,7 +115,7 @@ def _plan_elsewhere(job: Job, available: int) -> Any:
 def _main() -> None:
     from titanlite.plan.cards import Card
     from titanlite.plan.command import describe_memory
-    from titanlite.plan.estimate import estimate
+    from titanlite.plan.estimate import estimate_with_room_used
 
     request = json.load(sys.stdin)
     plugins.import_plugins(request["plugins"])
@@ -123,10 +125,11 @@ def _main() -> None:
     capability = request["capability"] and tuple(request["capability"])
     card = Card("this machine's", request["memory_gib"], 1, 1, 1, capability=capability)
     job = resolve_job(config, Layout(**request["layout"]), capability)
-    plan = estimate(job.updated(compiled=request["compiled"]), card)
+    plan = estimate_with_room_used(job.updated(compiled=request["compiled"]), card)
     found = {
         "peak": plan.peak_tensor_bytes,
         "fits": plan.always_fits,
+        "keeps": plan.keeps,
         "text": describe_memory(plan),
     }
     print(json.dumps(found | {"compiled": bool(plan.compiled)}))

@@ -114,8 +114,8 @@ def _train_within_memory(job: Job, world: World, rank_info: RankInfo) -> bool:
                 "This job runs eagerly, which is slower. Compiled, it is planned to fail or not "
                 "to fit. `titanlite plan` with --compile.enable shows which."
             )
-            return settled.updated(compiled=False)
-        return settled
+            settled = settled.updated(compiled=False)
+        return settled.keeping(planned.keeps if planned else ())
 
     try:
         return train(job, world, check_fit)
@@ -124,7 +124,10 @@ def _train_within_memory(job: Job, world: World, rank_info: RankInfo) -> bool:
         if not out_of_memory and "allocate memory" not in str(error):
             raise
         lines = [allocator.ways_to_use_less(job.requested, world.device)]
-        lines += [f"The plan was as follows. {planned.account}", REMEDY] if planned else []
+        if planned and planned.keeps:
+            lines.insert(0, '- set parallelism.fsdp_reshard_after_forward = "always"')
+        if planned and planned.account:
+            lines += [f"The plan was as follows. {planned.account}", REMEDY]
         first = ". ".join(str(error).split(". ")[:2])[:200]
         raise RunFailure("\n".join([f"out of memory ({first}). To use less:", *lines])) from None
 

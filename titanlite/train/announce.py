@@ -58,6 +58,7 @@ def announce(state: TrainState, batches: BatchSource) -> Rates:
         "layout": dataclasses.asdict(world.layout),
         "kernels": dataclasses.asdict(job.kernels),
         "kernel_milliseconds": job.kernel_times,
+        "keeps": job.keeps,
         "allocator": allocator.settings() if device.type == "cuda" else None,
         "plugins": plugin_records(job),
         "shape": job.model.model_dump(),

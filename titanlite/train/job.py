@@ -1,7 +1,7 @@
 """A job, resolved once: its config with no default left open, and all that follows from it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,8 @@ class Job:
     """The preferred ones, until start-up has checked them on the device."""
     kernel_times: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
     """For each op that start-up chose by timing, its backends' milliseconds."""
+    keeps: tuple[str, ...] = ()
+    """Those of `could_keep` that the plan has found room for."""
 
     @property
     def compile_is_optional(self) -> bool:
@@ -52,10 +54,31 @@ class Job:
         return self.config.training.enable_cpu_offload and self.target.is_gpu
 
     @property
+    def could_keep(self) -> tuple[str, ...]:
+        """What could stay on the card from one microbatch to the next, the smaller first.
+
+        Kept weights are gathered or cast once a step, and kept gradients are reduced once.
+        """
+        parallelism, layout = self.config.parallelism, self.layout
+        policy = parallelism.fsdp_reshard_after_forward
+        is_planned = layout.expert == 1 or parallelism.expert_dispatch != "exact"
+        accumulates = self.batching.accumulation > 1 and layout.pipeline == 1
+        if not (self.target.is_gpu and accumulates and is_planned):
+            return ()
+        if policy == "always" or self.offloads:
+            return ()
+        weights = ("weights",) if policy == "default" else ()
+        # Reducing once changes the order of additions, which must not depend on the card's memory.
+        if layout.ranks == 1 or self.config.debug.deterministic:
+            return weights
+        return *weights, "gradients"
+
+    @property
     def keeps_gathered(self) -> bool:
         """A pipeline that freed its weights would gather them again for every microbatch."""
         policy = self.config.parallelism.fsdp_reshard_after_forward
-        return policy == "never" or (policy == "default" and self.layout.pipeline > 1)
+        by_default = self.layout.pipeline > 1 or "weights" in self.keeps
+        return policy == "never" or (policy == "default" and by_default)
 
     def updated(
         self,
@@ -76,7 +99,10 @@ class Job:
             layout or self.layout,
             self.target.capability,
             bool(self.config.compile.enable) if compiled is None else compiled,
-        )
+        ).keeping(self.keeps)
+
+    def keeping(self, keeps: Sequence[str]) -> "Job":
+        return dataclasses.replace(self, keeps=tuple(keeps))
 
     def with_kernels(self, kernels: Kernels) -> "Job":
         return dataclasses.replace(self, kernels=kernels)

@@ -110,6 +110,8 @@ def _sizes(model: ModelConfig) -> Sizes:
         vocab_size=model.vocab_size,
         qk_width=model.qk_width,
         v_width=model.v_width,
+        experts=model.num_experts,
+        choice=(model.top_k, model.num_expert_groups, model.num_limited_groups, model.group_top),
     )
 
 

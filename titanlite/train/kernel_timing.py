@@ -82,7 +82,7 @@ def trial_of(op: str, job: Job) -> trials.Trial:
             hidden=model.moe_inter_dim,
             limit=model.swiglu_limit,
             has_biases=model.moe_bias,
-            workspace=job.kernels.workspace,
+            workspace=job.kernels.workspace_of_experts,
         )
     windows = {0}
     if op == "masked_attention":

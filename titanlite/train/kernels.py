@@ -1,5 +1,7 @@
 """The backends that a job could use for each op, in order of preference. It needs no card."""
 
+import dataclasses
+
 from titanlite import plugins
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
@@ -45,9 +47,8 @@ def preferred_kernels(
 ) -> Kernels:
     """Return what a job runs on `target` if every check passes."""
     compiled = config.compile.components if config.compile.enable else []
-    kernels = Kernels(
-        workspace=backends.workspace_bytes(target, config.training.workspace_mib),
-        attention=backends.candidates("attention", target)[-1],
+    kernels = dataclasses.replace(
+        backends.plain_kernels(target, config.training.workspace_mib),
         experts_compiler=config.compile.backend if "model" in compiled else "",
         loss_compiler=config.compile.backend if "loss" in compiled else "",
     )

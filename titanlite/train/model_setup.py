@@ -51,6 +51,7 @@ class RankModel:
 def add_loss_terms(part: RankModel) -> None:
     config = part.job.config
     for router in part.model.routers.values():
+        router.backend = part.job.kernels.experts
         router.balancing = Balancing(
             bias_update_rate=config.moe.bias_update_rate or 0.0,
             aux_loss_coeff=config.moe.aux_loss_coeff or 0.0,
@@ -162,7 +163,7 @@ def cast_unsharded(part: RankModel) -> None:
         return
     # Kept copies raise the peak. With several microbatches, the gradients are in it as well.
     policy = job.config.parallelism.fsdp_reshard_after_forward
-    frees = policy == "always" or (policy == "default" and job.batching.accumulation > 1)
+    frees = policy == "always" or (job.batching.accumulation > 1 and not job.keeps_gathered)
     casting = Casting(dtype, frees, widens_gradients=job.kernels.update != "triton")
     if job.layout.ranks == 1:
         cast_whole_model(model, casting)

@@ -73,6 +73,7 @@ def state_of(part: RankModel) -> TrainState:
             pipeline,
             part.local_weights,
             job.keeps_gathered,
+            "gradients" in job.keeps,
             job.offloads,
         ),
         compiler=part.compiler,

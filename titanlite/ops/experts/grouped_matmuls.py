@@ -102,7 +102,7 @@ class GroupedMatmuls:
         return join(blocks, 1 if token_side_first else 2, multiply)
 
     def bias_gradient(self, grad_pre: Any) -> Tensor:
-        return self.row_ops.sum_by_expert(self.high(grad_pre))
+        return self.row_ops.bias_gradient(grad_pre)
 
 
 def product(multiply: Multiply, extra: Multiply | None, rows: slice) -> Tensor:

@@ -119,7 +119,7 @@ def routed_experts(
         list(adapters or ()),
         limit=limit,
         capacity=capacity,
-        workspace=kernels.workspace,
+        workspace=kernels.workspace_of_experts,
         backend=kernels.experts,
         compiler=kernels.experts_compiler,
         recipe=precision.recipe,
@@ -139,7 +139,7 @@ def _is_worth_saving_sorted(
     if capacity is None or kernels.saves_memory or not is_gathered_again:
         return False
     rows = grouped.row_count(ids, len(w13), capacity)
-    is_one_block = rows * x.shape[1] * x.element_size() <= kernels.workspace
+    is_one_block = rows * x.shape[1] * x.element_size() <= kernels.workspace_of_experts
     return is_one_block and rows <= MOST_ROWS_PER_TOKEN * len(x)
 
 
@@ -177,11 +177,13 @@ def sort_of(backend: str) -> Callable[..., Sorted]:
     return grouped.sort_pairs
 
 
-def _row_ops(tiling: ExpertTiling, ids: Tensor, options: Options) -> RowOps:
+def _row_ops(
+    tiling: ExpertTiling, ids: Tensor, options: Options, trains_bias: bool = False
+) -> RowOps:
     if needs_triton("experts", options.backend):
         from titanlite.ops.triton.rows import TritonRows
 
-        return TritonRows(tiling, ids)
+        return TritonRows(tiling, ids, trains_bias)
     return TorchRows(tiling, ids, options.compiler)
 
 
@@ -285,7 +287,7 @@ def experts_backward(
     options = Options(**keywords)
     x, ids, scores, w13, w2, b13, b2, pre, pairs, slots, ends = Saved(*saved)
     tiling = _tiling(Sorted(pairs, slots, ends), scores, grad, options)
-    row_ops = _row_ops(tiling, ids, options)
+    row_ops = _row_ops(tiling, ids, options, "b13" in wanted)
     matmuls = _matmuls(tiling, row_ops, adapters, options, grad if "w2" in wanted else None, wanted)
     grad_pre, grad_row_scores, weighted = matmuls.back(grad, w2, pre, b13)
     found, of_adapters = {}, []

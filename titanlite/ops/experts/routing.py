@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from titanlite.ops.backends import needs_triton
+
 
 def _best(scores: Tensor, count: int) -> Tensor:
     # topk breaks ties in no fixed way. A stable sort gives them to the lower index.
@@ -13,12 +15,17 @@ def _best(scores: Tensor, count: int) -> Tensor:
 # differ in its last bit, and backward must use the experts that forward did.
 @torch.library.custom_op("titanlite::choose_experts", mutates_args=())
 def choose_experts(
-    scores: Tensor, top_k: int, groups: int, groups_kept: int, group_top: int
+    scores: Tensor, top_k: int, groups: int, groups_kept: int, group_top: int, backend: str = ""
 ) -> Tensor:
     """Return each token's `top_k` experts, from its best `groups_kept` of `groups` groups.
 
-    A group scores the sum of its best `group_top` experts.
+    A group scores the sum of its best `group_top` experts. `backend` is the experts', and does not
+    change the result.
     """
+    if needs_triton("experts", backend):
+        from titanlite.ops.triton import choose
+
+        return choose.choose_experts(scores, top_k, groups, groups_kept, group_top)
     if groups_kept < groups:
         grouped = scores.unflatten(-1, (groups, -1))
         kept = _best(grouped.topk(group_top, dim=-1).values.sum(-1), groups_kept)
@@ -28,5 +35,5 @@ def choose_experts(
 
 
 @choose_experts.register_fake
-def _(scores: Tensor, top_k: int, *_: int) -> Tensor:
+def _(scores: Tensor, top_k: int, *_: object) -> Tensor:
     return scores.new_empty((*scores.shape[:-1], top_k), dtype=torch.int64)

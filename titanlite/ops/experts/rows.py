@@ -42,7 +42,8 @@ class RowOps(Protocol):
     def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
         """Sum each token's rows. `product` computes a block of their columns."""
 
-    def sum_by_expert(self, rows: Tensor) -> Tensor: ...
+    def bias_gradient(self, grad_pre: Tensor) -> Tensor:
+        """Sum each expert's rows of what `activate_backward` has filled."""
 
     def gates(self) -> Tensor:
         """Return the scores as [tokens, experts], which makes the output bias one small matmul."""
@@ -99,8 +100,8 @@ class TorchRows:
 
         return grouped.join(tiling.column_blocks, 1, summed)
 
-    def sum_by_expert(self, rows: Tensor) -> Tensor:
-        return grouped.sum_by_expert(rows, self.tiling.order.ends)
+    def bias_gradient(self, grad_pre: Tensor) -> Tensor:
+        return grouped.sum_by_expert(grad_pre, self.tiling.order.ends)
 
     def gates(self) -> Tensor:
         tiling, ids = self.tiling, self.ids

@@ -24,7 +24,8 @@ def forward(
     batch, seq, heads, _ = q.shape
     out = q.new_empty(batch, seq, heads, v.shape[-1])
     lse = q.new_empty(batch, heads, seq, dtype=torch.float32)
-    tensors = *launch.contiguous(q, k, v, sinks), out, lse
+    v = _evenly_spaced(v)
+    tensors = *launch.contiguous(q, k), v, *launch.contiguous(sinks), out, lse
     _run("forward", kernels.attention_forward_kernel, heads, tensors, q, v, mask, scale)
     return out, lse
 
@@ -39,7 +40,8 @@ def backward(
     mask: Mask,
     scale: float,
 ) -> list[Tensor]:
-    inputs = launch.contiguous(grad, q, k, v)
+    v = _evenly_spaced(v)
+    inputs = *launch.contiguous(grad, q, k), v
     grad_q, grad_k, grad_v = (each.new_empty(each.shape) for each in (q, k, v))
     by_head = lse.new_empty(lse.numel()), lse.new_empty(lse.numel())
     tensors = *inputs, *launch.contiguous(out, lse), grad_q, *by_head
@@ -51,6 +53,13 @@ def backward(
         tensors = *inputs, *by_head, *results
         _run("keys", kernels.attention_keys_kernel, k.shape[2], tensors, q, v, mask, scale)
     return [grad_q, grad_k, grad_v]
+
+
+def _evenly_spaced(v: Tensor) -> Tensor:
+    """Copy `v` unless it is a slice of a contiguous tensor's last dimension."""
+    (_, seq, heads, width), step = v.shape, v.stride(2)
+    is_slice = step >= width and v.stride() == (seq * heads * step, heads * step, step, 1)
+    return v if is_slice else v.contiguous()
 
 
 def _run(
@@ -70,6 +79,7 @@ def _run(
         "MAIN": main,
         "REST": _block(width - main) if width > main else 0,
         "V": v_width,
+        "V_STRIDE": v_width if v.is_contiguous() else v.stride(2),
         "V_BLOCK": _block(v_width),
         **launch.attention_tile(name, max(width, v_width), q),
     }

@@ -63,6 +63,20 @@ def _load(
 
 
 @triton.jit
+def _load_values(
+    v: tl.tensor,
+    place: tl.tuple,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Heads lie `STRIDE` apart, so the values can be a slice of a wider tensor."""
+    pointers, inside = _tile(v, place, ROWS, STRIDE, 0, COLUMNS)
+    return tl.load(pointers, mask=inside & (tl.arange(0, COLUMNS)[None, :] < WIDTH), other=0.0)
+
+
+@triton.jit
 def _store(
     values: tl.tensor, tensor: tl.tensor, place: tl.tuple, WIDTH: tl.constexpr, FROM: tl.constexpr
 ):
@@ -101,6 +115,7 @@ def attention_forward_kernel(
     MAIN: tl.constexpr,
     REST: tl.constexpr,
     V: tl.constexpr,
+    V_STRIDE: tl.constexpr,
     V_BLOCK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -131,7 +146,7 @@ def attention_forward_kernel(
         logits = tl.where(is_seen, logits * (scale * LOG2_E), -float("inf"))
         new_highest = tl.maximum(highest, tl.max(logits, 1))
         probs, shrink = tl.exp2(logits - new_highest[:, None]), tl.exp2(highest - new_highest)
-        values = _load(v, theirs, BN, V, 0, V_BLOCK)
+        values = _load_values(v, theirs, BN, V, V_STRIDE, V_BLOCK)
         weighted = _dot(probs, values, weighted * shrink[:, None])
         highest, total = new_highest, total * shrink + tl.sum(probs, 1)
 
@@ -164,6 +179,7 @@ def attention_queries_kernel(
     MAIN: tl.constexpr,
     REST: tl.constexpr,
     V: tl.constexpr,
+    V_STRIDE: tl.constexpr,
     V_BLOCK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -195,7 +211,9 @@ def attention_queries_kernel(
         key = start + tl.arange(0, BN)[None, :]
         is_seen = (key >= first_key[:, None]) & (key <= query[:, None])
         probs = tl.where(is_seen, tl.exp2(logits * (scale * LOG2_E) - log_total[:, None]), 0.0)
-        grad_probs = _dot(grad_out, tl.trans(_load(v, theirs, BN, V, 0, V_BLOCK)), None)
+        grad_probs = _dot(
+            grad_out, tl.trans(_load_values(v, theirs, BN, V, V_STRIDE, V_BLOCK)), None
+        )
         grad_logits = probs * (grad_probs - overlap[:, None])
         grad_main = _dot(grad_logits, k_main, grad_main)
         if REST > 0:
@@ -228,6 +246,7 @@ def attention_keys_kernel(
     MAIN: tl.constexpr,
     REST: tl.constexpr,
     V: tl.constexpr,
+    V_STRIDE: tl.constexpr,
     V_BLOCK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -237,7 +256,10 @@ def attention_keys_kernel(
     key = tl.minimum(first + tl.arange(0, BM), tokens - 1)
     _, stop = _reach(key, documents, edges, seq, window)
     mine = first, tokens, kv_head, kv_heads
-    values, grad_values = _load(v, mine, BM, V, 0, V_BLOCK), tl.zeros((BM, V_BLOCK), tl.float32)
+    values, grad_values = (
+        _load_values(v, mine, BM, V, V_STRIDE, V_BLOCK),
+        tl.zeros((BM, V_BLOCK), tl.float32),
+    )
     k_main, grad_main = _load(k, mine, BM, QK, 0, MAIN), tl.zeros((BM, MAIN), tl.float32)
     if REST > 0:
         k_rest, grad_rest = _load(k, mine, BM, QK, MAIN, REST), tl.zeros((BM, REST), tl.float32)

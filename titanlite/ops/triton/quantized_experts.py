@@ -13,7 +13,7 @@ from titanlite.ops.experts.quantized import QuantizedMatmuls
 from titanlite.ops.quant.formats import Precision, Quantized, largest_magnitude
 from titanlite.ops.triton import launch, quantize_kernels
 from titanlite.ops.triton.quantize import RUN, Forms, Groups, Maker, Wanted, quantized
-from titanlite.ops.triton.rows import TritonRows
+from titanlite.ops.triton.rows import TritonRows, sum_by_expert
 
 
 class FusedQuantizedMatmuls(QuantizedMatmuls):
@@ -101,6 +101,9 @@ class FusedQuantizedMatmuls(QuantizedMatmuls):
             return self.scaled_outer_products(*(sides if token_side_first else sides[::-1]))
 
         return multiply
+
+    def bias_gradient(self, grad_pre: Forms) -> Tensor:
+        return sum_by_expert(grad_pre.high, self.tiling.order.ends)
 
     def width(self, by_row: Any) -> int:
         return by_row.columns.data.shape[1]

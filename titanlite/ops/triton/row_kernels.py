@@ -98,7 +98,28 @@ def activate_kernel(
         tl.store(weighted + row * N + column, activation(gate, up, LIMIT) * score, mask=inside)
 
 
-@triton.jit(do_not_specialize=["first", "stop", "experts"])
+@triton.jit
+def _tile_of_one_expert(
+    ends: tl.tensor, tile_ends: tl.tensor, experts: tl.tensor, LANES: tl.constexpr, BM: tl.constexpr
+):
+    """Return this program's expert, its rows, and which are in use. Spare programs have none.
+
+    `tile_ends` gets where each expert's programs end.
+    """
+    tile, lane = tl.program_id(0), tl.arange(0, LANES)
+    stops = tl.load(ends + lane, mask=lane < experts, other=0)
+    starts = tl.load(ends + lane - 1, mask=(lane > 0) & (lane < experts), other=0)
+    tiles = (stops - starts + BM - 1) // BM
+    through = tl.cumsum(tiles, 0)
+    if tile_ends is not None:
+        tl.store(tile_ends + lane, through, mask=(lane < experts) & (tile == 0))
+    expert = tl.sum(((through <= tile) & (lane < experts)).to(tl.int32), 0)
+    first = tl.sum(tl.where(lane == expert, starts + (tile - through + tiles) * BM, 0), 0)
+    row = (first + tl.arange(0, BM)[:, None]).to(tl.int64)
+    return expert.to(tl.int64), row, row < tl.load(ends + expert, mask=expert < experts, other=0)
+
+
+@triton.jit(do_not_specialize=["first", "experts"])
 def activate_backward_kernel(
     grad: tl.tensor,
     pre: tl.tensor,
@@ -111,17 +132,23 @@ def activate_backward_kernel(
     grad_pre: tl.tensor,
     weighted: tl.tensor,
     grad_scores: tl.tensor,
+    bias_sums: tl.tensor,
+    tile_ends: tl.tensor,
     first: tl.tensor,
-    stop: tl.tensor,
     experts: tl.tensor,
     N: tl.constexpr,
     LIMIT: tl.constexpr,
+    LANES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ):
-    """Fill the three results. `grad` and `grad_scores` start at the row `first`."""
-    row, in_use = _rows(first, stop, ends + experts - 1, BM)
-    score, expert = score_and_expert(row, in_use, pairs, slots, scores, ids)
+    """Fill the three results. `grad`, `grad_scores` and `ends` count from the row `first`.
+
+    `bias_sums` gets a row for each program: the sum of its rows of `grad_pre`.
+    """
+    expert, row, in_use = _tile_of_one_expert(ends, tile_ends, experts, LANES, BM)
+    row += first
+    score, _ = score_and_expert(row, in_use, pairs, slots, scores, ids)
     overlap = tl.zeros((BM, BN), tl.float32)
     for start in range(0, N, BN):
         column = start + tl.arange(0, BN)[None, :]
@@ -133,4 +160,9 @@ def activate_backward_kernel(
         tl.store(weighted + row * N + column, value * score, mask=inside)
         tl.store(grad_pre + row * 2 * N + column, grad_gate, mask=inside)
         tl.store(grad_pre + row * 2 * N + N + column, grad_up, mask=inside)
+        if bias_sums is not None:
+            sums = bias_sums + tl.program_id(0).to(tl.int64) * 2 * N + column
+            is_stored = (column < N) & (expert < experts)
+            tl.store(sums, tl.sum(grad_gate, 0, keep_dims=True), mask=is_stored)
+            tl.store(sums + N, tl.sum(grad_up, 0, keep_dims=True), mask=is_stored)
     tl.store(grad_scores + row - first, tl.sum(overlap, 1)[:, None], mask=in_use)

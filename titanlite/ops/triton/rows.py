@@ -1,5 +1,6 @@
 """The work between the experts' matmuls, as one pass over memory for each step."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -16,11 +17,12 @@ SCORES_BLOCK = 512
 class TritonRows:
     """The bias is added as the pre-activation is read, so that is never written."""
 
-    def __init__(self, tiling: ExpertTiling, ids: Tensor) -> None:
+    def __init__(self, tiling: ExpertTiling, ids: Tensor, trains_bias: bool = False) -> None:
         self.tiling, self.ids = tiling, ids.contiguous()
         pairs, slots, ends = tiling.order
         self.routing = pairs, slots.contiguous(), tiling.pair_scores, self.ids, ends
-        self.experts = len(ends)
+        self.experts, self.trains_bias = len(ends), trains_bias
+        self.bias_sums_of_blocks: list[Tensor] = []
 
     def gather(self, by_token: Tensor, rows: slice) -> Tensor:
         assert by_token.stride(1) == 1
@@ -53,22 +55,34 @@ class TritonRows:
         grad_pre: Tensor,
         weighted: Tensor,
     ) -> Tensor:
+        tiling, hidden = self.tiling, weighted.shape[1]
+        # With the sums, a tile is tall so that there are few of them.
+        tile = launch.row_tile(32 if self.trains_bias else 8, 128, pre)
+        programs = cdiv(len(grad), tile["BM"]) + self.experts
         grad_scores = grad.new_empty(len(grad), dtype=torch.float32)
-        inputs, results = launch.contiguous(grad, pre, bias), (grad_pre, weighted, grad_scores)
-        tile = launch.row_tile(8, 128, pre)
+        bias_sums = tile_ends = None
+        if self.trains_bias:
+            bias_sums = grad_scores.new_empty(programs, 2 * hidden)
+            tile_ends = torch.empty_like(tiling.order.ends)
+        routing = *self.routing[:-1], tiling.order.ends_within(rows)
+        results = grad_pre, weighted, grad_scores, bias_sums, tile_ends
+        constants = {"N": hidden, "LIMIT": tiling.limit, "LANES": launch.lanes(self.experts)}
         launch.run(
             row_kernels.activate_backward_kernel,
-            (cdiv(len(grad), tile["BM"]),),
-            (*inputs, *self.routing, *results, rows.start, rows.stop, self.experts),
-            {"N": weighted.shape[1], "LIMIT": self.tiling.limit, **tile},
+            (programs,),
+            (*launch.contiguous(grad, pre, bias), *routing, *results, rows.start, self.experts),
+            {**constants, **tile, "num_warps": 8 if self.trains_bias else 4},
         )
+        if bias_sums is not None and tile_ends is not None:
+            self.bias_sums_of_blocks.append(sum_by_expert(bias_sums, tile_ends))
         return grad_scores
 
     def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
         return combine(self.tiling, product)
 
-    def sum_by_expert(self, rows: Tensor) -> Tensor:
-        return sum_by_expert(rows, self.tiling.order.ends)
+    def bias_gradient(self, grad_pre: Tensor) -> Tensor:
+        """`activate_backward` has summed `grad_pre` as it made it."""
+        return functools.reduce(torch.add, self.bias_sums_of_blocks).to(grad_pre.dtype)
 
     def gates(self) -> Tensor:
         gates = self.ids.new_empty(len(self.ids), self.experts, dtype=self.tiling.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from titanlite.ops.experts.grouped import Sorted, row_count
 from titanlite.ops.triton import launch
+from titanlite.ops.triton.loops import loaded_range
 
 CHUNK = 2048
 """Each program looks for one expert's pairs among this many."""
@@ -19,12 +20,23 @@ def _chunk(ids: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr):
     return pair, tl.load(ids + pair, mask=pair < count, other=-1) == tl.program_id(1)
 
 
-@triton.jit
-def count_kernel(ids: tl.tensor, counts: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr):
-    """Fill `counts` [experts, chunks]."""
+@triton.jit(do_not_specialize=["rows"])
+def count_kernel(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    CHUNK: tl.constexpr,
+):
+    """Fill `counts` [experts, chunks], and give every row the last pair until it is placed."""
     _, is_mine = _chunk(ids, count, CHUNK)
     at = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     tl.store(counts + at, tl.sum(is_mine.to(tl.int32), 0))
+    # Blank rows and padding keep that pair, whose slot is elsewhere.
+    for first in loaded_range(at * CHUNK, rows, tl.num_programs(0) * tl.num_programs(1) * CHUNK):
+        row = first + tl.arange(0, CHUNK)
+        tl.store(pairs + row, count - 1, mask=row < rows)
 
 
 @triton.jit(do_not_specialize=["experts", "room", "last_row"])
@@ -74,13 +86,11 @@ def sort_pairs(
     ids, count = ids.contiguous(), ids.numel()
     chunks = triton.cdiv(count, CHUNK)
     counts = ids.new_empty(experts, chunks, dtype=torch.int32)
-    launch.run(count_kernel, (chunks, experts), (ids, counts, count), {"CHUNK": CHUNK})
-
     rows = row_count(ids, experts, capacity, align, training)
     room = rows if capacity is None else row_count(ids, experts, capacity, 1, training) - 1
-    # Blank rows and padding keep this pair, whose slot is elsewhere.
-    pairs = counts.new_full((rows,), count - 1)
-    order = Sorted(pairs, counts.new_empty(ids.shape), counts.new_empty(experts))
+    order = Sorted(*(counts.new_empty(size) for size in (rows, ids.shape, experts)))
+    arguments = ids, counts, order.pairs, count, rows
+    launch.run(count_kernel, (chunks, experts), arguments, {"CHUNK": CHUNK})
     launch.run(
         place_kernel,
         (chunks, experts + 1),

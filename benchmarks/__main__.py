@@ -31,6 +31,7 @@ SECTIONS = {
         "lora": Part("suite", "a LoRA step, beside one that trains every weight"),
         "all": Part("suite", "the seven parts above"),
         "counts": Part("suite", "a step's launches, waits, bytes and FLOPs (dry GPU)"),
+        "shipped": Part("suite", "those counts for the jobs on eight cards (dry GPU)"),
         "tables": Part("tables", "those files as Markdown, printed or written into a page"),
     },
     "parts that print their figures": {
@@ -40,6 +41,7 @@ SECTIONS = {
         "dispatch": Part("parts.dispatch", "the bytes that expert parallelism sends for a token"),
         "activations": Part("parts.activations", "what a rank keeps under each layout (dry GPU)"),
         "frozen": Part("parts.frozen", "an 8-bit layer's peak, trained and frozen (dry GPU)"),
+        "8-bits": Part("parts.eight_bits", "the bytes that each format moves (dry GPU)"),
         "tiles": Part("parts.tiles", "the Triton matmuls' best tile sizes, which it saves (GPU)"),
     },
     "checks, which exit with 1 if they fail": {

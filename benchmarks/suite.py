@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import results, tables
 from benchmarks.arguments import add_results_folder, positive
-from benchmarks.parts import budget, counts, loop, lora, saved, scaling, side_by_side
+from benchmarks.parts import budget, counts, loop, lora, saved, scaling, shipped, side_by_side
 from benchmarks.stacks import STACKS
 from benchmarks.workloads import FAMILIES, MODES, Selection, Setup, on_dry_gpu
 
@@ -24,8 +24,10 @@ CASES = {
     "loop": loop.cases,
     "lora": lora.cases,
     "counts": counts.cases,
+    "shipped": shipped.cases,
 }
-ALL = [part for part in CASES if part != "counts"]
+DRY = ["counts", "shipped"]
+ALL = [part for part in CASES if part not in DRY]
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -36,14 +38,20 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU only")
     add = parser.add_argument_group("for step, layer and counts").add_argument
-    add("--families", nargs="+", choices=FAMILIES, default=FAMILIES, help="also for lora")
+    add(
+        "--families",
+        nargs="+",
+        choices=FAMILIES,
+        default=FAMILIES,
+        help="also for lora and shipped",
+    )
     add("--modes", nargs="+", choices=MODES, help="default: both, or eager with --tiny")
     add("--stacks", nargs="+", choices=STACKS, default=STACKS)
     add("--no-autotune", action="store_true", help="skip torchtitan's tuning of flex attention")
     args = parser.parse_args(words)
-    if args.part == "counts" and not (args.device == "cuda" and on_dry_gpu()):
+    if args.part in DRY and not (args.device == "cuda" and on_dry_gpu()):
         parser.error(
-            "counts needs the dry GPU. Run: scripts/dry_gpu.sh python -m benchmarks counts"
+            f"{args.part} needs the dry GPU. Run: scripts/dry_gpu.sh python -m benchmarks {args.part}"
         )
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and PyTorch finds none.")

@@ -12,6 +12,8 @@ from benchmarks.results import Result, read
 from benchmarks.timing import quartiles, ratios
 
 OURS = "titanlite"
+# What the estimate of a step's time assumes of an H100. None was measured with this project.
+MATMUL_TFLOP_S, ATTENTION_TFLOP_S, MEMORY_GIB_S, LINK_GIB_S = 650, 400, 2500, 330
 
 
 def _mib(size: float | None) -> str:
@@ -73,6 +75,31 @@ def _counts(result: Result) -> Iterator[Row]:
             "Peak allocated, GiB": f"{found['allocated_gib']:,.1f}",
             "Attention": ", ".join(found["attention"]),
         }
+
+
+def _shipped(result: Result) -> Iterator[Row]:
+    sent = result["sent_gib"]
+    to_experts = sent.get("send", 0) + sent.get("all_to_all", 0)
+    seconds = (
+        result["matmul_tflop"] / MATMUL_TFLOP_S
+        + result["attention_tflop"] / ATTENTION_TFLOP_S
+        + result["moved_gib"] / MEMORY_GIB_S
+        + to_experts * (result["uncovered_share_of_sends"] or 0) / LINK_GIB_S
+    )
+    yield {
+        "Config": result["config"],
+        "Microbatches": str(result["microbatches"]),
+        "Launches": f"{result['launches']:,}",
+        "Waits": str(result["waits"]),
+        "Moved, GiB": f"{result['moved_gib']:,.1f}",
+        "Matmul TFLOP": f"{result['matmul_tflop']:,.1f}",
+        "Sent for FSDP, GiB": f"{sum(sent.values()) - to_experts:,.1f}",
+        "Sent to experts, GiB": f"{to_experts:,.1f}",
+        "Peak allocated, GiB": f"{result['allocated_gib']:,.1f}",
+        "Attention": ", ".join(result["attention"]),
+        "Start-up keeps": " and ".join(result["keeps"]),
+        "Estimated step, s": f"{seconds:.2f}",
+    }
 
 
 def _budget(result: Result) -> Iterator[Row]:
@@ -162,6 +189,7 @@ ROWS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "loop": _loop,
     "lora": _lora,
     "counts": _counts,
+    "shipped": _shipped,
 }
 
 
@@ -169,7 +197,7 @@ def _caption(result: Result) -> str:
     machine = result["machine"]
     if result["part"] == "saved":
         return f"Traced on the meta device in bf16, at {result['tokens']:,} tokens"
-    if result["part"] == "counts":
+    if result["part"] in ("counts", "shipped"):
         caption = f"Counts from the dry GPU, not a GPU's results. It stood in for {machine}"
     elif "(dry)" in machine:
         caption = f"Rehearsed on {machine}, where times mean nothing"

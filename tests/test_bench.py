@@ -158,6 +158,16 @@ def test_the_table_of_counts_says_that_it_is_no_gpus_result(tmp_path):
     assert "| llama3 | torchtitan, compiled | skipped |" in text
 
 
+def test_the_estimate_of_a_step_adds_up_as_the_manual_says(tmp_path):
+    cost = {"launches": 9, "waits": 1, "allocated_gib": 7.0, "attention": ["cuDNN"], "keeps": []}
+    cost |= {"matmul_tflop": 650, "attention_tflop": 800, "moved_gib": 10000}  # 1, 2 and 4 s.
+    cost |= {"sent_gib": {"send": 330, "all_gather": 5}, "uncovered_share_of_sends": 0.5}
+    result = {"part": "shipped", "case": "a, 1", "config": "a", "microbatches": 1}
+    result |= {"machine": "H100 (dry)", "tiny": False}
+    (tmp_path / "shipped.json").write_text(json.dumps(result | cost))
+    assert "| 5.0 | 330.0 | 7.0 | cuDNN | 7.50 |" in bench("tables", f"--out={tmp_path}").stdout
+
+
 def test_a_torchtitan_release_without_an_adapter_fails_and_names_those_with_one(tmp_path):
     (tmp_path / "torchtitan.py").touch()
     (tmp_path / "torchtitan-0.3.0.dist-info").mkdir()

@@ -75,13 +75,14 @@ class Traffic(Observer):
     def __init__(self) -> None:
         super().__init__()
         self.moved: Counter[str] = Counter()
-        self.matmul_flops = 0
+        self.matmul_flops = self.matmul_bytes = 0
 
     def operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result, name = operator(*args, **kwargs), operator.overloadpacket.__name__
         if name in MATMULS:
             left, right = args[1:3] if "add" in name else args[:2]
             self.matmul_flops += 2 * left.numel() * right.shape[-1]
+            self.matmul_bytes += size(args, result)
         elif not (operator.is_view or name in FREE or "attention" in name):
             self.moved[name] += bytes_moved(name, args, kwargs, result)
         return result

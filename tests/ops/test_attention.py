@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICES, assert_matches, normal
-from tests.support.interpreter import interpreted
+from tests.support.interpreter import interpreted, on_device
 from titanlite.ops.attention.causal import (
     attention,
     attention_backward,
@@ -50,6 +50,23 @@ def test_the_triton_kernels_match_the_reference_in_fp32(case):
 
 def test_the_triton_kernels_find_a_document_among_more_than_one_load_of_offsets():
     interpreted(compare, "cpu", "triton", 0, True, False, 4, 16, 16, range(0, 2 * SEQ, 3))
+
+
+def _sliced_values(device, kernel):
+    def case(attend):
+        return lambda q, kv: attend(q, kv[..., :16], kv[..., 16:], None)
+
+    allowed = torch.ones(SEQ, SEQ, dtype=torch.bool, device=device).tril()
+    assert_matches(
+        case(lambda *tensors: attention(*tensors, Mask(0, None), 0.3, Kernels(0, kernel))),
+        case(lambda *tensors: reference_attention(*tensors, allowed, 0.3)),
+        normal(device, (2, SEQ, 4, 16), (2, SEQ, 2, 16 + 24)),
+    )
+
+
+@pytest.mark.parametrize(("device", "kernel"), [("cpu", "triton"), *KERNELS])
+def test_keys_and_values_may_be_slices_of_one_tensor(device, kernel):
+    on_device(device, _sliced_values, kernel)
 
 
 def compare(device, kernel, window, packed, sinks, kv_heads, width, v_width, starts=None):

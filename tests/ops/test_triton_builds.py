@@ -98,7 +98,9 @@ def test_the_quantising_kernels_build_for_the_cards_that_have_8_bits(arch, recip
             binary = build(call, arch)
             assert_fits(binary, arch)
             assert "ld.global.v4" in binary.ptx
-            assert "st.global.v4" in binary.ptx or call[0].__name__ == "peak_kernel"
+            stores = [each for each in call[1] if isinstance(each, tuple)]
+            if any(t is not None for each in stores for t in (each.high, each.rows, each.columns)):
+                assert "st.global.v4" in binary.ptx
             assert "ld.global.b16" not in binary.ptx
             # Only MXFP8's scales are single bytes.
             assert recipe == "mxfp8" or "st.global.b8" not in binary.ptx

@@ -20,10 +20,10 @@ from titanlite.train.step import train_step
 
 
 @contextlib.contextmanager
-def first_rank(config, ranks):
+def first_rank(config, ranks, keeps=()):
     """Yield the state, and a function that takes one step."""
     device = torch.device("cuda", 0)
-    job = resolve_job(config, ranks, capability_of(device))
+    job = resolve_job(config, ranks, capability_of(device)).keeping(keeps)
     torch.cuda.set_device(0)
     allocator.prefer_expandable_segments()
     # Past this many ranks, NCCL's set-up would need a word from some of the others.

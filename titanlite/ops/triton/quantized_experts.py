@@ -57,9 +57,11 @@ class FusedQuantizedMatmuls(QuantizedMatmuls):
         back = self._tokens_times(grad, w2, extra)
         grad_scores = back.new_empty(len(back), dtype=torch.float32)
         kernel = quantize_kernels.activate_backward_8_bits_kernel
+        maker = self._over_rows(kernel, (back, pre, b13), grad_scores)
+        maker.constants["maxnreg"] = 255  # Left to choose, the assembler may spill to stay at 128.
         needs_high = self.has_adapters or "b13" in gradients
         grad_pre, weighted = self._quantized(
-            self._over_rows(kernel, (back, pre, b13), grad_scores),
+            maker,
             self.tiling.all_rows,
             Wanted(2 * hidden, needs_high, rows="x" in gradients, columns="w13" in gradients),
             Wanted(hidden, self.has_adapters, columns="w2" in gradients),

@@ -111,8 +111,8 @@ def _tile_of_one_expert(
     starts = tl.load(ends + lane - 1, mask=(lane > 0) & (lane < experts), other=0)
     tiles = (stops - starts + BM - 1) // BM
     through = tl.cumsum(tiles, 0)
-    if tile_ends is not None:
-        tl.store(tile_ends + lane, through, mask=(lane < experts) & (tile == 0))
+    if tile_ends is not None and tile == 0:
+        tl.store(tile_ends + lane, through, mask=lane < experts)
     expert = tl.sum(((through <= tile) & (lane < experts)).to(tl.int32), 0)
     first = tl.sum(tl.where(lane == expert, starts + (tile - through + tiles) * BM, 0), 0)
     row = (first + tl.arange(0, BM)[:, None]).to(tl.int64)
@@ -162,7 +162,6 @@ def activate_backward_kernel(
         tl.store(grad_pre + row * 2 * N + N + column, grad_up, mask=inside)
         if bias_sums is not None:
             sums = bias_sums + tl.program_id(0).to(tl.int64) * 2 * N + column
-            is_stored = (column < N) & (expert < experts)
-            tl.store(sums, tl.sum(grad_gate, 0, keep_dims=True), mask=is_stored)
-            tl.store(sums + N, tl.sum(grad_up, 0, keep_dims=True), mask=is_stored)
+            tl.store(sums, tl.sum(grad_gate, 0, keep_dims=True), mask=column < N)
+            tl.store(sums + N, tl.sum(grad_up, 0, keep_dims=True), mask=column < N)
     tl.store(grad_scores + row - first, tl.sum(overlap, 1)[:, None], mask=in_use)

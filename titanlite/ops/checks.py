@@ -9,7 +9,6 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,39 +89,40 @@ class Checker:
 
         Without a GPU, check the emulation against high precision.
         """
+        dim, hidden = self.sizes.dim, self.sizes.hidden
+        if not grouped or math.gcd(dim, hidden) % Precision(recipe).multiple:
+            dim, hidden = 256, 128
         ids = self._uniform(TOKENS, EXPERTS - 1).argsort(-1)[:, :2] + 1
         inputs = {
-            "x": self._normal(TOKENS, 256),
-            "w13": self._normal(EXPERTS, 256, 256, std=1 / 16),
+            "x": self._normal(TOKENS, dim),
+            "w13": self._normal(EXPERTS, 2 * hidden, dim, std=dim**-0.5),
         }
         if grouped:
-            inputs |= {
-                "scores": self._uniform(TOKENS, 2),
-                "w2": self._normal(EXPERTS, 256, 128, std=1 / 8),
-            }
+            inputs["scores"] = self._uniform(TOKENS, 2)
+            inputs["w2"] = self._normal(EXPERTS, dim, hidden, std=hidden**-0.5)
+            if self.sizes.biases:
+                inputs["b13"] = self._normal(EXPERTS, 2 * hidden)
 
-        def run(
-            precision: Precision,
-            backend: str,
-            x: Tensor,
-            w13: Tensor,
-            scores: Any = None,
-            w2: Any = None,
-        ) -> Tensor:
-            x, w13 = x.to(self.dtype), w13.to(self.dtype)
+        def run(precision: Precision, kernels: Kernels, *tensors: Tensor) -> Tensor:
+            x, w13 = (each.to(self.dtype) for each in tensors[:2])
             if not grouped:
                 return quantized_linear(x, w13[0], precision) if precision.recipe else x @ w13[0].T
-            kernels = Kernels(workspace=2**18, attention="", experts=backend)
-            weights = ExpertWeights(w13, w2.to(self.dtype))
+            scores, *others = tensors[2:]
+            weights = ExpertWeights(w13, *(each.to(self.dtype) for each in others))
             return routed_experts(x, ids, scores, weights, kernels=kernels, precision=precision)
 
         native = self.device.type == "cuda"
-        fast = functools.partial(run, Precision(recipe, emulate=not native), experts)
-        plain = functools.partial(
-            run, Precision(recipe, emulate=True) if native else HIGH, "grouped_mm"
-        )
-        tolerance = 0.05 if native else 0.15
-        return _caught(lambda: self._compare(fast, plain, inputs, tolerance))
+        reference = Precision(recipe, emulate=True) if native else HIGH
+        whole = Kernels(workspace=2**30, attention="")
+        plain = functools.partial(run, reference, whole)
+
+        def case(workspace: int) -> str | None:
+            kernels = dataclasses.replace(whole, workspace=workspace, experts=experts)
+            fast = functools.partial(run, Precision(recipe, emulate=not native), kernels)
+            return self._compare(fast, plain, inputs, tolerance=0.05 if native else 0.15)
+
+        in_blocks = 1024 * dim
+        return _caught(lambda: case(whole.workspace) or (case(in_blocks) if grouped else None))
 
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self.random, device=self.device) * std).to(self.dtype)

@@ -56,7 +56,7 @@ def with_chosen_kernels(job: Job, world: World, earlier: Mapping[str, Any] | Non
                 f"This run used {kept[op]} for {op}, and goes on with {chosen}. Its results will "
                 "differ in their last bits."
             )
-    _check_formats(config, world, target, kernels.experts)
+    _check_formats(job, world, kernels.experts)
     if target.is_gpu:
         _warn_of_slow_kernels(kernels, config, model, target)
     return dataclasses.replace(job, kernels=kernels, kernel_times=times)
@@ -166,8 +166,9 @@ def _warn_of_slow_kernels(
         )
 
 
-def _check_formats(config: Config, world: World, target: Target, backend: str) -> None:
+def _check_formats(job: Job, world: World, backend: str) -> None:
     """An 8-bit format has no fallback: emulating it would only be slower than bf16."""
+    config, target = job.config, job.target
     if not target.is_gpu or config.quantize.emulate:
         return
     remedy = "Change model.converters, or set quantize.emulate = true for the numerics without the speed."
@@ -182,7 +183,7 @@ def _check_formats(config: Config, world: World, target: Target, backend: str) -
             )
         if config.training.mixed_precision_param != "bfloat16":
             raise UserError(f'{recipe} needs training.mixed_precision_param = "bfloat16". {remedy}')
-        checker = Checker(Sizes(), world.device, target.dtype)
+        checker = Checker(_sizes(job.model), world.device, target.dtype)
         if why := checker.quantized_problem(recipe, grouped, backend):
             raise UserError(f"{recipe} for {what} fails its check on this card: {why}. {remedy}")
 

@@ -70,7 +70,7 @@ def test_keys_and_values_may_be_slices_of_one_tensor(device, kernel):
 
 
 def compare(device, kernel, window, packed, sinks, kv_heads, width, v_width, starts=None):
-    kernels = Kernels(0, kernel, masked_attention="flash" if kernel == "cudnn" else "")
+    kernels = Kernels(0, kernel)
     starts = (starts or [0, 1, 40, TILE + 3, SEQ, SEQ + TILE]) if packed else [0, SEQ]
     owner = torch.tensor([sum(i >= s for s in starts) for i in range(2 * SEQ)]).view(2, 1, SEQ)
     allowed = torch.ones(SEQ, SEQ, dtype=torch.bool).tril().triu(1 - (window or SEQ))

@@ -23,6 +23,9 @@ def choose(capability, *words, failing=(), times=({},), earlier=None, card="H100
         compiled = f"compiled {name}" if getattr(kernels, f"{op}_compiler", "") else name
         return "it is off" if {f"{op}: {name}", f"{op}: {compiled}"} & set(failing) else None
 
+    def quantized_problem(recipe, grouped, backend):
+        return "it is off" if f"{recipe}: {backend}" in failing else None
+
     def time_here(op, trial, attempts, dtype, device):
         timed.append(op)
         return attempts
@@ -33,11 +36,16 @@ def choose(capability, *words, failing=(), times=({},), earlier=None, card="H100
         return [{name: ms for name in value if (ms := each.get(name, 1))} for each in times]
 
     world = mock.Mock(device=torch.device("cuda"), gather=gather, on_first=lambda run: run())
+    world.on_each = world.on_first
     usual = "--training.mixed_precision_param=bfloat16", "--compile.no-enable"
     config = load_config(None, flags("gpt_oss", *usual, *words))
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=capability),
-        mock.patch.object(kernel_choice, "Checker", lambda *_: mock.Mock(problem=problem)),
+        mock.patch.object(
+            kernel_choice,
+            "Checker",
+            lambda *_: mock.Mock(problem=problem, quantized_problem=quantized_problem),
+        ),
         mock.patch.object(kernel_choice, "device_name", return_value=card),
         mock.patch.multiple(kernel_timing, device_name=lambda _: card, _time_here=time_here),
     ):

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 from tests.support.choosing import choose
+from tests.support.jobs import flags
 from tests.support.runs import train
+from titanlite import load_config
 from titanlite.ops.backends import pytorch_kernels
+from titanlite.train.job import resolve_job
 from titanlite.train.kernel_timing import trial_of
 
 pytest.importorskip("triton")
@@ -111,10 +114,11 @@ def test_a_resumed_run_keeps_its_backends_untimed(said):
         ([], {"failing": ["experts: triton"]}, "used triton for experts, and goes on with grouped"),
         (["--kernels.experts=grouped_triton"], {}, "used triton for experts"),
         ([], {"card": "H200"}, "chose its kernels on H100"),
+        ([], {"earlier": {}}, "does not say which kernels"),
     ],
 )
 def test_a_resumed_run_says_when_it_cannot_keep_one(said, words, change, message):
-    job, _ = choose(H100, TIMING, *words, earlier=EARLIER, **change)
+    job, _ = choose(H100, TIMING, *words, **{"earlier": EARLIER} | change)
     assert job.kernels.experts == "grouped_triton"
     assert message in said.text
 
@@ -123,6 +127,17 @@ def test_a_checkpoint_records_the_choice(tmp_path):
     train(tmp_path / "run", "--checkpoint.enable", "--training.steps=2")
     (file,) = (tmp_path / "run").rglob("state.json")
     assert json.loads(file.read_text())["kernels"]["backends"]["experts"] == "grouped_mm"
+
+
+def test_the_experts_are_timed_on_the_rows_that_static_dispatch_would_bring():
+    experts = "--model.args.num_experts=4", "--model.args.top_k=1"
+    config = load_config(None, flags("gpt_oss", *experts, "--parallelism.expert_parallel_degree=2"))
+    trial = trial_of("experts", resolve_job(config, 2, None))
+    # Half of each rank's 64 tokens come here, and there is room for half as many again.
+    assert (trial.experts, trial.rows, trial.capacity) == (2, 2 * 48, 96)
+    trial.prepare(torch.Generator(), torch.float32)(
+        pytorch_kernels(torch.device("cpu"), torch.float32)
+    )
 
 
 @pytest.mark.parametrize("op", EVERY_OP)

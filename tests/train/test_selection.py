@@ -250,6 +250,14 @@ def test_a_kernel_that_is_wrong_only_when_compiled_runs_uncompiled():
     assert kernels.loss_compiler == "inductor"
 
 
+def test_8_bit_experts_whose_kernels_fail_fall_back_to_pytorchs_quantising():
+    words = "--model.converters=quantize.grouped_mm.float8", "--model.args.moe_inter_dim=32"
+    assert select((9, 0), [], *words).experts == "grouped_triton"
+    assert select((9, 0), ["rowwise: grouped_triton"], *words).experts == "grouped_mm"
+    with pytest.raises(UserError, match="rowwise for experts fails its check"):
+        select((9, 0), ["rowwise: grouped_triton", "rowwise: grouped_mm"], *words)
+
+
 def test_the_references_can_be_asked_for_and_train_alike():
     references = ["--kernels.experts=reference", "--kernels.loss=reference"]
     actual = observe(

@@ -193,8 +193,8 @@ class Parallelism(Section):
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
     """With "never", gathered weights stay until the step's last backward: one all-gather, and more
     memory. That is also what "default" means in a pipeline, and under gradient accumulation on a
-    GPU that has room. The bfloat16 copies of weights that one rank holds whole follow the same
-    rule, and by default stay if a step has one microbatch."""
+    GPU that has room. The bfloat16 copies of weights that one rank holds whole then stay until
+    their backward, as they do by default if a step has one microbatch."""
     tensor_parallel_degree: PositiveInt = 1
     """How many ranks share each attention's heads and each feed-forward's width."""
     context_parallel_degree: PositiveInt = 1

@@ -149,6 +149,11 @@ class ModelConfig(Section):
         return self.qk_rope_head_dim if self.kv_lora_rank else self.qk_width
 
     @property
+    def v_stride(self) -> int:
+        """Latent attention's values are a slice, beside the keys' unrotated part."""
+        return self.v_width + (self.qk_nope_head_dim if self.kv_lora_rank else 0)
+
+    @property
     def group_top(self) -> int:
         return 2 if self.score_func == "sigmoid" else 1
 

@@ -9,8 +9,10 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from titanlite.errors import gist
@@ -41,6 +43,8 @@ class Sizes:
     vocab_size: int = 5000
     qk_width: int = 64
     v_width: int = 64
+    v_stride: int = 0
+    """If set, the values are a slice of heads of this width."""
     experts: int = 24
     choice: tuple[int, int, int, int] = (4, 4, 2, 2)
     """The arguments of `choose_experts`, from top-k on."""
@@ -92,16 +96,19 @@ class Checker:
         dim, hidden = self.sizes.dim, self.sizes.hidden
         if not grouped or math.gcd(dim, hidden) % Precision(recipe).multiple:
             dim, hidden = 256, 128
-        ids = self._uniform(TOKENS, EXPERTS - 1).argsort(-1)[:, :2] + 1
+        ids = self._uniform(TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
+        # Few values may be near the clamp, since the two sides would not all clamp alike.
+        spread = min(1.0, self.sizes.limit / 7) or 1.0
+        options: dict[str, Any] = {"limit": self.sizes.limit, "capacity": ids.numel()}
         inputs = {
-            "x": self._normal(TOKENS, dim),
+            "x": self._normal(TOKENS, dim, std=spread),
             "w13": self._normal(EXPERTS, 2 * hidden, dim, std=dim**-0.5),
         }
         if grouped:
             inputs["scores"] = self._uniform(TOKENS, 2)
             inputs["w2"] = self._normal(EXPERTS, dim, hidden, std=hidden**-0.5)
             if self.sizes.biases:
-                inputs["b13"] = self._normal(EXPERTS, 2 * hidden)
+                inputs["b13"] = self._normal(EXPERTS, 2 * hidden, std=spread)
 
         def run(precision: Precision, kernels: Kernels, *tensors: Tensor) -> Tensor:
             x, w13 = (each.to(self.dtype) for each in tensors[:2])
@@ -109,7 +116,9 @@ class Checker:
                 return quantized_linear(x, w13[0], precision) if precision.recipe else x @ w13[0].T
             scores, *others = tensors[2:]
             weights = ExpertWeights(w13, *(each.to(self.dtype) for each in others))
-            return routed_experts(x, ids, scores, weights, kernels=kernels, precision=precision)
+            return routed_experts(
+                x, ids, scores, weights, kernels=kernels, precision=precision, **options
+            )
 
         native = self.device.type == "cuda"
         reference = Precision(recipe, emulate=True) if native else HIGH
@@ -209,8 +218,13 @@ class Checker:
 
         def case(mask: Mask, inputs: dict[str, Tensor]) -> str | None:
             allowed = mask.allowed(qkv["q"], slice(seq), slice(seq))
+
+            def fast(q: Tensor, k: Tensor, values: Tensor, sinks: Tensor | None = None) -> Tensor:
+                sliced = F.pad(values, (max(0, self.sizes.v_stride - v), 0))[..., -v:]
+                return attention(q, k, sliced, sinks, mask, qk**-0.5, kernels)
+
             return self._compare(
-                lambda q, k, v, sinks=None: attention(q, k, v, sinks, mask, qk**-0.5, kernels),
+                fast,
                 lambda q, k, v, sinks=None: reference_attention(q, k, v, sinks, allowed, qk**-0.5),
                 inputs,
             )

@@ -7,6 +7,7 @@ import itertools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,8 @@ class AttentionTrial:
     kv_heads: int
     qk_width: int
     v_width: int
+    v_stride: int
+    """The values are a slice of heads of this width."""
     has_sinks: bool
     windows: tuple[int, ...]
     """Each is run once. 0 is no window."""
@@ -42,9 +45,10 @@ class AttentionTrial:
             for heads, width in (
                 (self.heads, self.qk_width),
                 (self.kv_heads, self.qk_width),
-                (self.kv_heads, self.v_width),
+                (self.kv_heads, self.v_stride),
             )
         )
+        v = v[..., -self.v_width :]
         sinks = _leaf(random, dtype, self.heads) if self.has_sinks else None
         documents = self._documents(random.device) if self.has_documents else None
 
@@ -68,6 +72,11 @@ class ExpertsTrial:
     """A rank's own experts, under random routing."""
 
     tokens: int
+    """On each of the `peers`."""
+    peers: int
+    rows: int
+    """The tokens that arrive, with the blank ones."""
+    capacity: int | None
     top_k: int
     experts: int
     dim: int
@@ -80,13 +89,17 @@ class ExpertsTrial:
         shapes = [(2 * self.hidden, self.dim), (self.dim, self.hidden)]
         biases = [(2 * self.hidden,), (self.dim,)] if self.has_biases else []
         weights = [_leaf(random, dtype, self.experts, *shape) for shape in (*shapes, *biases)]
-        x = _leaf(random, dtype, self.tokens, self.dim)
-        scores = _leaf(random, torch.float32, self.tokens, self.top_k)
-        ids = _leaf(random, torch.float32, self.tokens, self.experts).topk(self.top_k).indices
+        x = _leaf(random, dtype, self.rows, self.dim)
+        scores = _leaf(random, torch.float32, self.rows, self.top_k)
+        logits = _leaf(random, dtype, self.peers * self.tokens, self.peers * self.experts)
+        ids = logits.topk(self.top_k).indices.clamp(max=self.experts)
+        is_elsewhere = (ids == self.experts).all(1)
+        ids = ids[is_elsewhere.int().argsort(stable=True)[: self.rows]]
+        options: dict[str, Any] = {"limit": self.limit, "capacity": self.capacity}
 
         def run(kernels: Kernels) -> None:
             out = routed_experts(
-                x, ids, scores, ExpertWeights(*weights), kernels=kernels, limit=self.limit
+                x, ids, scores, ExpertWeights(*weights), kernels=kernels, **options
             )
             torch.autograd.grad(out, (x, scores, *weights), out.detach())
 

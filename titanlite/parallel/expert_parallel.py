@@ -22,19 +22,20 @@ from titanlite.parallel.shards import distribute
 
 
 def apply_expert_parallel(model: Decoder, mesh: DeviceMesh, capacity_factor: float) -> None:
-    config, peers = model.config, mesh.size()
-    dispatcher = AllToAllDispatcher(
-        mesh.get_group().group_name,
-        peers,
-        mesh.get_local_rank(),
-        config.num_experts // peers,
-        visit_chance(config, peers),
-        capacity_factor,
-    )
+    group, rank = mesh.get_group().group_name, mesh.get_local_rank()
+    dispatcher = dispatcher_of(model.config, mesh.size(), capacity_factor, group, rank)
     for block in model.blocks.values():
         if block.is_moe:
             distribute(block.moe.experts, mesh, Shard(0))
             block.moe.dispatcher = dispatcher
+
+
+def dispatcher_of(
+    config: ModelConfig, peers: int, capacity_factor: float, group: str = "", rank: int = 0
+) -> "AllToAllDispatcher":
+    """Without a `group`, it can only say what its capacities are."""
+    local_experts, chance = config.num_experts // peers, visit_chance(config, peers)
+    return AllToAllDispatcher(group, peers, rank, local_experts, chance, capacity_factor)
 
 
 def visit_chance(config: ModelConfig, peers: int) -> float:

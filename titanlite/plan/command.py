@@ -48,7 +48,7 @@ def describe_memory(plan: Plan) -> str:
     verdict = "fits" if plan.fits else "does not fit"
     lines.append(f"It {verdict}: {needed} of {plan.card.memory_gib:.1f} GiB.")
     if plan.keeps:
-        lines.append(f"It has room to keep whole {' and '.join(plan.keeps)} between microbatches.")
+        lines.append(f"It has room to keep whole {' and '.join(plan.keeps)} while it accumulates.")
     if plan.replay_peak_tensor_bytes is not None:
         lines.append(
             f"A replayed step, with {REPLAY_LOAD} times the mean load on one rank's experts, "

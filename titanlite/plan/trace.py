@@ -138,6 +138,8 @@ def _set_apart(usage: Usage, state: TrainState) -> int:
     """The allocator has a cache for each stream, so activations never reuse gradients' memory."""
     weights = state.optimizer.parameters.values()
     reduced = sum(local(weight).nbytes for weight in weights if is_under_fsdp(weight))
+    if "gradients" in state.job.keeps:  # Those at the peak are whole ones, on the main stream.
+        return reduced
     return max(0, usage.peak_without_gradients + reduced - usage.peak)
 
 

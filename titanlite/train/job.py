@@ -57,7 +57,8 @@ class Job:
     def could_keep(self) -> tuple[str, ...]:
         """What could stay on the card from one microbatch to the next, the smaller first.
 
-        Kept weights are gathered or cast once a step, and kept gradients are reduced once.
+        Kept weights are gathered once a step, and kept gradients are reduced once. Weights that one
+        rank holds whole are then cast once a microbatch, and not again for its backward.
         """
         parallelism, layout = self.config.parallelism, self.layout
         policy = parallelism.fsdp_reshard_after_forward

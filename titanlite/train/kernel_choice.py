@@ -9,10 +9,13 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.nn.config import ModelConfig
 from titanlite.ops import backends
+from titanlite.ops.attention.flash import CUDA_KERNELS
 from titanlite.ops.backends import ATTENTION_OPS, Kernels, Target, needs_triton, triton_obstacle
 from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.quant.formats import native_recipes
@@ -35,7 +38,7 @@ def with_chosen_kernels(job: Job, world: World, earlier: Mapping[str, Any] | Non
     `earlier` is the `choice_record` of the run that is resumed.
     """
     config, model, target, kernels = job.config, job.model, job.target, job.kernels
-    checker = functools.partial(Checker, _sizes(model), world.device, target.dtype)
+    problem = functools.partial(_problem, job, world.device)
     kept = _kept_choices(earlier, world) if target.is_gpu else {}
     times: dict[str, Times] = {}
     for op in ops_of(model):
@@ -45,12 +48,17 @@ def with_chosen_kernels(job: Job, world: World, earlier: Mapping[str, Any] | Non
                 f'kernels.{key_of(op)} = "{named}" cannot be used: {obstacle}. Set it to "auto".'
             )
         names, rivals = _on_every_rank(op, job, world)
+        if op == "masked_attention" and "attention" in times and kernels.attention in CUDA_KERNELS:
+            # A process has one release behind PyTorch's operators, and switching them is slow.
+            rivals = [
+                name for name in rivals if name == kernels.attention or name not in CUDA_KERNELS
+            ]
         if named == "auto" and kept.get(op) in names:
             names.sort(key=lambda name: name != kept[op])
         elif named == "auto" and len(rivals) > 1 and not config.debug.deterministic:
             times[op] = measured_times(op, rivals, job, world)
             names = fastest_first(names, times[op])
-        kernels = _first_that_passes(op, list(_attempts(op, names, kernels)), checker, world)
+        kernels = _first_that_passes(op, list(_attempts(op, names, kernels)), problem, world)
         if kept.get(op, chosen := getattr(kernels, op)) != chosen:
             log.warning(
                 f"This run used {kept[op]} for {op}, and goes on with {chosen}. Its results will "
@@ -59,6 +67,9 @@ def with_chosen_kernels(job: Job, world: World, earlier: Mapping[str, Any] | Non
     _check_formats(job, world, kernels.experts)
     if target.is_gpu:
         _warn_of_slow_kernels(kernels, config, model, target)
+    if job.keeps and kernels.experts == "grouped_mm" != job.kernels.experts:
+        log.warning("grouped_mm needs more than was planned, so less is kept between microbatches.")
+        job = job.keeping(())
     return dataclasses.replace(job, kernels=kernels, kernel_times=times)
 
 
@@ -74,6 +85,9 @@ def _first_device(world: World) -> str:
 
 def _kept_choices(earlier: Mapping[str, Any] | None, world: World) -> dict[str, str]:
     if earlier is None:
+        return {}
+    if not earlier:
+        log.warning("The checkpoint does not say which kernels it ran on, so they are chosen anew.")
         return {}
     if earlier["device"] != _first_device(world):
         log.warning("This run chose its kernels on %s, so it chooses again.", earlier["device"])
@@ -110,6 +124,7 @@ def _sizes(model: ModelConfig) -> Sizes:
         vocab_size=model.vocab_size,
         qk_width=model.qk_width,
         v_width=model.v_width,
+        v_stride=model.v_stride,
         experts=model.num_experts,
         choice=(model.top_k, model.num_expert_groups, model.num_limited_groups, model.group_top),
     )
@@ -125,8 +140,21 @@ def _attempts(op: str, names: list[str], kernels: Kernels) -> Iterator[tuple[str
         yield name, attempt
 
 
+def _problem(job: Job, device: torch.device, op: str, kernels: Kernels) -> str | None:
+    config, checker = job.config, Checker(_sizes(job.model), device, job.target.dtype)
+    recipe = recipes(config.model.converters, config.quantize).experts
+    is_native = job.target.dtype == torch.bfloat16 and not config.quantize.emulate
+    quantises = (op, kernels.experts) == ("experts", "grouped_triton") and is_native
+    if not (quantises and recipe in native_recipes(device, grouped=True)):
+        return checker.problem(op, kernels)
+    return checker.problem(op, kernels) or checker.quantized_problem(recipe, True, kernels.experts)
+
+
 def _first_that_passes(
-    op: str, attempts: list[tuple[str, Kernels]], checker: Callable[[], Checker], world: World
+    op: str,
+    attempts: list[tuple[str, Kernels]],
+    problem: Callable[[str, Kernels], str | None],
+    world: World,
 ) -> Kernels:
     for index, (name, kernels) in enumerate(attempts):
         # On a CPU, PyTorch's paths are the very ones that the tests run.
@@ -135,10 +163,10 @@ def _first_that_passes(
             return kernels
         obstacle = triton_obstacle(world.device) if needs_triton(op, name) else None
         # Every rank hears of every failure, so that all of them fall back together.
-        problems = world.gather(obstacle or checker().problem(op, kernels))
+        problems = world.gather(obstacle or problem(op, kernels))
         if not any(problems):
             return kernels
-        rank = next(rank for rank, problem in enumerate(problems) if problem)
+        rank = next(rank for rank, found in enumerate(problems) if found)
         failure = f"The {name} kernel for {op} fails on rank {rank}: {problems[rank]}."
         if index + 1 < len(attempts):
             following, _ = attempts[index + 1]
@@ -183,6 +211,8 @@ def _check_formats(job: Job, world: World, backend: str) -> None:
             )
         if config.training.mixed_precision_param != "bfloat16":
             raise UserError(f'{recipe} needs training.mixed_precision_param = "bfloat16". {remedy}')
+        if grouped and backend == "grouped_triton":  # It was checked as it was chosen.
+            return
         checker = Checker(_sizes(job.model), world.device, target.dtype)
         if why := checker.quantized_problem(recipe, grouped, backend):
             raise UserError(f"{recipe} for {what} fails its check on this card: {why}. {remedy}")

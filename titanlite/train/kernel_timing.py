@@ -1,8 +1,10 @@
 """Ranks an op's backends by their time on this job's cards, and remembers the times."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib.metadata
 import json
 import logging
 import math
@@ -16,7 +18,10 @@ from titanlite.errors import gist
 from titanlite.files import cache_home, write_atomically
 from titanlite.metrics.records import versions
 from titanlite.ops import trials
+from titanlite.ops.attention import flash_release
 from titanlite.ops.backends import Kernels
+from titanlite.ops.triton import launch
+from titanlite.parallel.expert_parallel import dispatcher_of
 from titanlite.parallel.mesh import World
 from titanlite.runtime.device import device_name
 from titanlite.train.job import Job
@@ -41,7 +46,7 @@ def measured_times(op: str, names: Sequence[str], job: Job, world: World) -> Tim
         "shapes": dataclasses.asdict(trial),
         "dtype": str(job.target.dtype),
         "cards": sorted(set(world.gather(device_name(world.device)))),
-        "versions": versions(),
+        "versions": versions() | _kernel_versions(),
     }
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
     file = cache_home() / "kernels" / f"{op}-{digest}.json"
@@ -58,6 +63,14 @@ def measured_times(op: str, names: Sequence[str], job: Job, world: World) -> Tim
     return times
 
 
+def _kernel_versions() -> dict[str, object]:
+    found: dict[str, object] = {"cudnn": torch.backends.cudnn.version()}
+    for package in ("flash-attn-3", "flash-attn-4"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found | {"tiles": hashlib.sha256(launch.TABLE.read_bytes()).hexdigest()}
+
+
 def fastest_first(names: Sequence[str], times: Times) -> list[str]:
     """`names` are in order of preference. Those with no time keep that order, after the others."""
     timed = [name for name in names if name in times]
@@ -72,12 +85,20 @@ def trial_of(op: str, job: Job) -> trials.Trial:
     model, layout, rows = job.model, job.layout, job.batching.microbatch
     seq = job.config.training.seq_len
     if op == "experts":
-        experts = model.num_experts // layout.expert
-        pairs, top_k = rows * seq // layout.sequence * model.top_k, min(model.top_k, experts)
+        tokens, peers = rows * seq // layout.sequence, layout.expert
+        from_each, capacity = tokens, None
+        if peers > 1:
+            factor = job.config.parallelism.expert_capacity_factor
+            from_each, capacity = dispatcher_of(model, peers, factor).capacities(
+                tokens, model.top_k
+            )
         return trials.ExpertsTrial(
-            tokens=pairs // top_k,
-            top_k=top_k,
-            experts=experts,
+            tokens=tokens,
+            peers=peers,
+            rows=peers * from_each,
+            capacity=capacity,
+            top_k=model.top_k,
+            experts=model.num_experts // peers,
             dim=model.dim,
             hidden=model.moe_inter_dim,
             limit=model.swiglu_limit,
@@ -96,6 +117,7 @@ def trial_of(op: str, job: Job) -> trials.Trial:
         kv_heads=model.kv_heads // math.gcd(model.kv_heads, layout.sequence),
         qk_width=model.qk_width,
         v_width=model.v_width,
+        v_stride=model.v_stride,
         has_sinks=model.sinks,
         windows=tuple(sorted(windows)),
         has_documents=model.mask_documents,
@@ -118,6 +140,7 @@ def _time_here(
         except Exception as error:  # It may not build, or not fit. The check has the last word.
             log.warning("The %s kernel for %s could not be timed: %s.", name, op, gist(error))
     del run
+    flash_release.activate("flash")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     return times

@@ -88,7 +88,7 @@ class ResumePlan:
     @property
     def kernels(self) -> dict[str, Any] | None:
         """The resumed run's choice of backends, if its checkpoint records one."""
-        return self.resumed.state.get("kernels") if self.resumed else None
+        return self.resumed.state.get("kernels", {}) if self.resumed else None
 
     def restore_position(self, batches: BatchSource) -> None:
         if self.resumed is None:

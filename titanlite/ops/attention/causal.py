@@ -77,10 +77,11 @@ def _widen(kernel: str, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> lis
     ]
 
 
-def _kernel_for(backend: str, q: Tensor, v: Tensor) -> str:
-    """A plug-in's heads may have other widths than the config's. cuDNN takes no row of one token."""
+def _kernel_for(backend: str, q: Tensor, v: Tensor, mask: Mask) -> str:
+    """A plug-in's heads and masks may differ from the config's. cuDNN takes no row of one token."""
     applies = has_widths(backend, q.shape[-1], v.shape[-1])
-    return backend if applies and (backend != "cudnn" or q.shape[1] > 1) else "flash"
+    suits_cudnn = q.shape[1] > 1 and not mask.window and mask.documents is None
+    return backend if applies and (backend != "cudnn" or suits_cudnn) else "flash"
 
 
 @torch.library.custom_op("titanlite::attention_forward", mutates_args=())
@@ -95,13 +96,12 @@ def attention_forward(
     implementation: str,
 ) -> tuple[Tensor, Tensor]:
     mask = Mask(window, documents)
-    kernel = _kernel_for(implementation, q, v)
+    kernel = _kernel_for(implementation, q, v, mask)
     if kernel == "triton":
         from titanlite.ops.triton import attention as triton_attention
 
         return triton_attention.forward(q, k, v, sinks, mask, scale)
     if kernel == "cudnn":
-        assert not window and documents is None
         out, lse = cudnn.forward(q, k, v, scale)
     else:
         wide_q, wide_k, wide_v = _widen(kernel, q, k, v)
@@ -128,7 +128,7 @@ def attention_backward(
     implementation: str,
 ) -> list[Tensor]:
     mask = Mask(window, documents)
-    kernel = _kernel_for(implementation, q, v)
+    kernel = _kernel_for(implementation, q, v, mask)
     if kernel == "triton":
         from titanlite.ops.triton import attention as triton_attention
 

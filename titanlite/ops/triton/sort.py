@@ -34,8 +34,8 @@ def count_kernel(
     at = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     tl.store(counts + at, tl.sum(is_mine.to(tl.int32), 0))
     # Blank rows and padding keep that pair, whose slot is elsewhere.
-    for first in loaded_range(at * CHUNK, rows, tl.num_programs(0) * tl.num_programs(1) * CHUNK):
-        row = first + tl.arange(0, CHUNK)
+    for part in loaded_range(at, tl.cdiv(rows, CHUNK), tl.num_programs(0) * tl.num_programs(1)):
+        row = part * CHUNK + tl.arange(0, CHUNK)
         tl.store(pairs + row, count - 1, mask=row < rows)
 
 

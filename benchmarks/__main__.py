@@ -41,7 +41,7 @@ SECTIONS = {
         "dispatch": Part("parts.dispatch", "the bytes that expert parallelism sends for a token"),
         "activations": Part("parts.activations", "what a rank keeps under each layout (dry GPU)"),
         "frozen": Part("parts.frozen", "an 8-bit layer's peak, trained and frozen (dry GPU)"),
-        "8-bits": Part("parts.eight_bits", "the bytes that each format moves (dry GPU)"),
+        "bytes": Part("parts.eight_bits", "the bytes that each format moves (dry GPU)"),
         "tiles": Part("parts.tiles", "the Triton matmuls' best tile sizes, which it saves (GPU)"),
     },
     "checks, which exit with 1 if they fail": {

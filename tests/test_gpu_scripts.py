@@ -97,5 +97,5 @@ def test_tuning_rejects_a_tile_that_is_fast_and_wrong_and_saves_what_a_run_looks
 
     shape = FAMILIES["gpt_oss"].flavors["tiny"].model_copy(update={"dim": 32, "moe_inter_dim": 24})
     row = {kernel: entries | {"default": None} for kernel, entries in tuned.items()}
-    with mock.patch.object(launch, "table", return_value={"sm_80": row}):
+    with mock.patch.object(launch, "table", return_value={"sm_80": table["sm_80"] | row}):
         assert launches(shape, "sm_80")["up"][2]["BN"] == tuned["up"]["24x32"][1]

@@ -86,6 +86,6 @@ def _rows() -> Iterator[Row]:
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     parser.parse_args(words)
     if not on_dry_gpu():
-        parser.error("this needs the dry GPU. Run: scripts/dry_gpu.sh python -m benchmarks 8-bits")
+        parser.error("this needs the dry GPU. Run: scripts/dry_gpu.sh python -m benchmarks bytes")
     print_rows(_rows())
     return 0

@@ -13,6 +13,7 @@ from titanlite.ops.experts.routed import ExpertWeights, routed_experts, sort_of
 from titanlite.ops.experts.routing import choose_experts
 from titanlite.ops.experts.rows import sum_present
 from titanlite.ops.quant.formats import Precision
+from titanlite.ops.swiglu import reference_swiglu
 
 pytest.importorskip("triton")
 
@@ -122,3 +123,34 @@ def _variant(device, recipe, rank):
 )
 def test_lora_and_8_bits_match_pytorchs_path(recipe, rank, device):
     on_device(device, _variant, recipe, rank)
+
+
+@pytest.mark.cuda
+def test_the_last_rows_of_more_than_two_to_the_31_values_are_right():
+    from tests.dry_gpu.interpreter import only_last_programs
+    from titanlite.ops.triton.rows import TritonRows
+
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB")
+    count, hidden, last = 2**20 + 2**10, 1024, slice(-16, None)
+    pairs = torch.arange(count, dtype=torch.int32, device="cuda")
+    order = grouped.Sorted(pairs, pairs[:, None], pairs[-1:] + 1)
+    scores, ids = torch.full((count, 1), 0.5, device="cuda"), pairs.new_zeros(count, 1).long()
+
+    def only_last_filled(width):
+        values = scores.new_empty(count, width, dtype=torch.bfloat16)
+        values[last] = torch.randn(16, width, device="cuda")
+        return values
+
+    pre, grad = only_last_filled(2 * hidden), only_last_filled(hidden)
+    tiling = grouped.ExpertTiling(order, scores, pre, 0.0, False, 2**40)
+    rows, grad_pre = TritonRows(tiling, ids), torch.empty_like(pre)
+    with only_last_programs(4):
+        assert torch.equal(rows.gather(pre, tiling.all_rows)[last], pre[last])
+        weighted = rows.activate(pre, None)
+        rows.activate_backward(grad, tiling.all_rows, pre, None, grad_pre, torch.empty_like(grad))
+    leaf = pre[last].float().requires_grad_()
+    expected = reference_swiglu(*leaf.chunk(2, -1), 0.0) * 0.5
+    expected.backward(grad[last].float())
+    assert relative_gap(weighted[last].float(), expected) < 1e-2
+    assert relative_gap(grad_pre[last].float(), leaf.grad) < 1e-2

@@ -176,7 +176,7 @@ def test_per_op_checkpointing_repeats_no_all_to_all(dispatch):
 def test_shared_experts_compute_between_the_send_and_the_wait(dispatch):
     events = deepseek_traffic(dispatch, "none")[0]
     between = events[events.index(("send", 32)) : events.index(("wait", 32))]
-    assert [shape for event, shape in between if event == "mm"] == [(32, 16), (32, 16), (16, 32)]
+    assert [shape for event, shape in between if event == "mm"] == [(32, 2 * 16), (16, 32)]
 
 
 def dispatcher(factor):

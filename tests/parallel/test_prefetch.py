@@ -34,9 +34,9 @@ def record(words, plant):
     all_gather, to_sharded = internals.foreach_all_gather, internals.FSDPParamGroup._to_sharded
     unshard = internals.FSDPParamGroup.unshard
 
-    def naming(group, *args):
+    def naming(group, *args, **kwargs):
         names[id(group.fsdp_params)] = group._module_fqn or "root"
-        return unshard(group, *args)
+        return unshard(group, *args, **kwargs)
 
     def gathering(parameters, *args):
         result = all_gather(parameters, *args)

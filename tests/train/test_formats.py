@@ -13,8 +13,8 @@ from titanlite import load_config
 from titanlite.errors import UserError
 from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
-from titanlite.ops.backends import Target
-from titanlite.train import kernels
+from titanlite.train import kernel_choice
+from titanlite.train.job import resolve_job
 from titanlite.transforms.quantize import convert
 
 SHALLOW = "--model.args.n_layers=2"
@@ -159,12 +159,12 @@ def test_a_card_that_lacks_a_format_says_what_it_has(capability, recipe, message
         config = load_config(
             None, small(recipe, "--training.mixed_precision_param=bfloat16", *more)
         )
-        kernels._check_formats(config, world, Target(capability, torch.bfloat16), "grouped_mm")
+        kernel_choice._check_formats(resolve_job(config, 1, capability), world, "grouped_mm")
 
     with (
         mock.patch.object(torch.cuda, "get_device_capability", return_value=capability),
-        mock.patch.object(kernels, "device_name", return_value="The card"),
-        mock.patch.object(kernels, "Checker") as checker,
+        mock.patch.object(kernel_choice, "device_name", return_value="The card"),
+        mock.patch.object(kernel_choice, "Checker") as checker,
     ):
         checker().quantized_problem.return_value = None
         check("--quantize.emulate")

@@ -30,7 +30,7 @@ def _fusable_rotate(
     pairs = x.unflatten(-1, (-1, 2)).mT if interleaved_in else x.unflatten(-1, (2, -1))
     signs = 2 * torch.arange(2, device=x.device)[:, None] - 1
     out = pairs * cos[..., None, :] + pairs.flip(-2) * (sin[..., None, :] * signs)
-    return (out.mT if interleaved_out else out).flatten(-2).to(x.dtype)
+    return (out.mT if interleaved_out else out).to(x.dtype).flatten(-2)
 
 
 class _Rotate(torch.autograd.Function):

@@ -97,6 +97,20 @@ def test_other_layouts_order_their_streams(family, names, compiled, tmp_path):
     assert "eagerly" not in said
 
 
+def test_a_small_job_keeps_weights_and_gradients_and_orders_its_streams(tmp_path):
+    rounds = "--training.global_batch_size=4", "--training.local_batch_size=1"
+    more = (
+        "--debug.no-deterministic",
+        "--training.steps=2",
+        "--parallelism.expert_parallel_degree=2",
+    )
+    words = job(tmp_path / "run", SHALLOW, EAGER, *rounds, *more)
+    said = on_dry_gpu("--cards 2 --check-streams", "./run_train.sh", *words)
+    assert said.count(" 0 stream-order fault(s)") == 2
+    assert record(tmp_path / "run")["keeps"] == ["weights", "gradients"]
+    assert set(record(tmp_path / "run")["kernel_milliseconds"]["attention"]) > {"cudnn", "triton"}
+
+
 def test_blackwells_formats_agree_with_their_emulation_and_add_no_wait():
     chosen = ["python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "mxfp8"]
     values = on_dry_gpu("--card b200 --values", *chosen, "-m", "cuda", "tests/ops/test_quantize.py")

@@ -10,7 +10,6 @@ from tests.support.layouts import words
 from tests.support.quantized import RECIPES, converters
 from tests.support.shipped import recompute
 from titanlite import load_config
-from titanlite.ops.experts import grouped
 from titanlite.ops.quant.formats import native_recipes
 
 pytestmark = pytest.mark.dry_gpu
@@ -39,6 +38,19 @@ def waits(lines):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_waits_once(family, more):
     assert waits(second_step(flags(family, *more))) == 1
+
+
+def test_accumulating_with_weights_and_gradients_kept_gathers_and_reduces_once():
+    def calls(*more):
+        config = load_config(None, flags("gpt_oss", "--debug.no-deterministic", *more))
+        with first_rank(config, 2, keeps=["weights", "gradients"]) as (_, step):
+            step()
+            lines = [line.split() for line in trace.of(step)]
+        return waits(lines), [line[1:3] for line in lines if line[0] == "nccl"]
+
+    once, accumulated = calls(), calls("--training.local_batch_size=1")
+    assert accumulated == once
+    assert once[0] == 1 and {"all_gather", "reduce_scatter"} <= {call for call, _ in once[1]}
 
 
 def test_the_triton_experts_add_no_wait():
@@ -96,7 +108,9 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_a_read_planted_inside_a_custom_ops_backward_is_counted(read, monkeypatch):
-    original = grouped.sum_by_expert
+    from titanlite.ops.triton import rows as triton_rows
+
+    original = triton_rows.sum_by_expert
     planted = lambda rows, ends: (READS[read](ends), original(rows, ends))[1]  # noqa: E731
-    monkeypatch.setattr(grouped, "sum_by_expert", planted)
+    monkeypatch.setattr(triton_rows, "sum_by_expert", planted)
     assert waits(second_step(flags("gpt_oss", "--model.args.n_layers=1"))) == 2

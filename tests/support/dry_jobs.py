@@ -9,6 +9,8 @@ import sys
 from tests.support.jobs import metrics
 from tests.support.shipped import ROOT
 from titanlite import load_config
+from titanlite.models import resolve
+from titanlite.train.kernels import ops_of
 
 
 def on_dry_gpu(options, *command, status=0, **variables):
@@ -31,12 +33,10 @@ def record(run):
 
 def assert_fast_kernels(run, card):
     kernels = record(run)["kernels"]
-    shape, is_newest = record(run)["shape"], card in ("h100", "b200")
-    outgrows_flash = is_newest and not load_config(run / "config.toml").debug.deterministic
-    if not shape["mask_documents"]:
-        assert kernels["attention"] == ("cudnn" if outgrows_flash else "flash")
-    if shape["mask_documents"] or shape["sliding_window"]:
-        assert kernels["masked_attention"] == ("triton" if outgrows_flash else "flash")
+    config, is_newest = load_config(run / "config.toml"), card in ("h100", "b200")
+    outgrows_flash, ops = is_newest and not config.debug.deterministic, ops_of(resolve(config)[1])
+    for op, best in (("attention", "cudnn"), ("masked_attention", "triton")):
+        assert op not in ops or kernels[op] == (best if outgrows_flash else "flash")
     assert kernels["loss"] == ("torch" if kernels["loss_compiler"] else "triton")
     if record(run)["shape"]["num_experts"]:
         assert kernels["experts"] == ("grouped_triton" if is_newest else "triton")

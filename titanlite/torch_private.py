@@ -91,14 +91,13 @@ def with_compiler_settings(graph: Callable[..., Any], most_variants: int) -> Cal
         # It would keep SwiGLU's result, which we ask to have remade: 7 GiB in Llama 3 8B.
         partitioning["ban_recompute_materialized_backward"] = False
     more_variants = torch._dynamo.config.patch(recompile_limit=most_variants)
-    for_inductor = inductor_config.patch(
-        # It would move the shared experts out from under the tokens' transfer.
-        reorder_for_peak_memory=False,
+    # It would move the shared experts out from under the tokens' transfer.
+    lowering: dict[str, Any] = {"reorder_for_peak_memory": False}
+    if hasattr(inductor_config, "max_complex_pointwise_cat_inputs"):  # PyTorch 2.11 fixes it at 8.
         # It would make a merged matmul's gradient in a kernel of its own, which reads its inputs
         # once for each part.
-        max_pointwise_cat_inputs=1,
-        max_complex_pointwise_cat_inputs=1,
-    )
+        lowering |= {"max_pointwise_cat_inputs": 1, "max_complex_pointwise_cat_inputs": 1}
+    for_inductor = inductor_config.patch(lowering)
     return more_variants(for_inductor(torch._functorch.config.patch(partitioning)(graph)))
 
 

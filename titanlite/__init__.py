@@ -32,14 +32,19 @@ def run(config: Config) -> Path:
 
 
 def load_model(
-    model: str | PathLike[str], dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
+    model: str | PathLike[str],
+    dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
+    *,
+    base: str | PathLike[str] | None = None,
 ) -> torch.nn.Module:
     """Load a run folder, a checkpoint, a Hugging Face folder or a Hub name, by default in fp32.
 
-    The result maps tokens [batch, seq] to logits [batch, seq, vocabulary].
+    The result maps tokens [batch, seq] to logits [batch, seq, vocabulary]. `base` says where the
+    weights under LoRA adapters are, if they have moved.
     """
     import torch
 
     from titanlite.tools.model import load, open_source
 
-    return load(open_source(model), dtype or torch.float32, device)
+    return load(open_source(model, base), dtype or torch.float32, device)

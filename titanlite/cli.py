@@ -12,7 +12,7 @@ from pathlib import Path
 from titanlite import __version__
 from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
-from titanlite.errors import UserError
+from titanlite.errors import UserError, refuse_address
 from titanlite.output import configure_logging, report_error, say_once
 from titanlite.plan.cards import CARDS
 from titanlite.plugins import import_plugins
@@ -61,7 +61,7 @@ def _prepare(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from titanlite.tools.export import export_command
 
-    export_command(args.model, args.out, args.dtype, args.adapter)
+    export_command(args.model, args.out, args.dtype, args.adapter, args.base)
 
 
 def _eval(args: argparse.Namespace) -> None:
@@ -69,7 +69,7 @@ def _eval(args: argparse.Namespace) -> None:
     from titanlite.tools.evaluate import evaluate
 
     options = TextOptions(args.text_field, args.skip_bad_lines)
-    evaluate(args.model, args.inputs, options, args.seq_len, args.dtype, args.json)
+    evaluate(args.model, args.inputs, options, args.seq_len, args.dtype, args.json, args.base)
 
 
 def _generate(args: argparse.Namespace) -> None:
@@ -86,6 +86,7 @@ def _generate(args: argparse.Namespace) -> None:
         args.dtype,
         args.compile,
         args.cuda_graphs,
+        args.base,
     )
 
 
@@ -112,6 +113,11 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text} should be a positive whole number")
     return int(text)
+
+
+def _path(text: str) -> Path:
+    refuse_address("an argument", text)
+    return Path(text)
 
 
 def _add_text_arguments(command: argparse.ArgumentParser) -> None:
@@ -160,18 +166,18 @@ def _parser() -> argparse.ArgumentParser:
         _compare,
         "Compare two runs. Exits 0 if same, 1 if different, 2 if not comparable.",
     )
-    compare.add_argument("run_a", type=Path, metavar="RUN_A", help="a run folder")
-    compare.add_argument("run_b", type=Path, metavar="RUN_B", help="another")
+    compare.add_argument("run_a", type=_path, metavar="RUN_A", help="a run folder")
+    compare.add_argument("run_b", type=_path, metavar="RUN_B", help="another")
     compare.add_argument(
         "--rtol", type=float, help="allow this relative gap (default: bit for bit)"
     )
     compare.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw both losses and their difference"
+        "--plot", type=_path, metavar="FILE", help="draw both losses and their difference"
     )
 
     prepare = add("prepare", _prepare, "Turn text into token shards.")
     _add_text_arguments(prepare)
-    prepare.add_argument("--out", type=Path, required=True, metavar="DIR", help="an empty folder")
+    prepare.add_argument("--out", type=_path, required=True, metavar="DIR", help="an empty folder")
     prepare.add_argument(
         "--tokenizer",
         default="bytes",
@@ -191,13 +197,14 @@ def _parser() -> argparse.ArgumentParser:
             metavar="MODEL",
             help="a run folder, a checkpoint, a Hugging Face folder or a Hub name",
         )
+        command.add_argument("--base", help="the weights under LoRA adapters, if they have moved")
     for command in (evaluate, generate):
         command.add_argument(
             "--dtype",
             choices=("float32", "bfloat16"),
             help="default: bfloat16 on a GPU, else float32",
         )
-    export.add_argument("out", type=Path, metavar="OUT_DIR", help="a new or empty folder")
+    export.add_argument("out", type=_path, metavar="OUT_DIR", help="a new or empty folder")
     export.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),

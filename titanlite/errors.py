@@ -1,6 +1,7 @@
 """Errors that are the user's to act on. The command line prints them without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -14,6 +15,15 @@ class RunFailure(UserError):
     """A run that started well cannot go on, for a reason that the message explains."""
 
     status = 1
+
+
+def refuse_address(what: str, path: str) -> None:
+    """A path would take `s3://bucket/run` for a local folder named `s3:`."""
+    if re.match(r"\s*[A-Za-z][\w+.-]*://", path):
+        raise UserError(
+            f"{what} is the address {path}, and titanlite takes only paths here. Mount or copy it, "
+            "and give that path."
+        )
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,7 +1,9 @@
 """Writes files so that a crash leaves the old content or the new, and checksums them."""
 
+import contextlib
 import hashlib
 import os
+import resource
 from pathlib import Path
 
 
@@ -9,11 +11,20 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "titanlite").expanduser()
 
 
+def allow_all_open_files() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # An unlimited number may be refused.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def write_atomically(file: Path, text: str) -> None:
     temporary = file.with_name(f".{file.name}.{os.getpid()}")
-    temporary.write_text(text, encoding="utf-8")
-    flush(temporary)
-    temporary.replace(file)
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        flush(temporary)
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:

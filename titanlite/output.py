@@ -1,15 +1,26 @@
 """Logging and error messages, each shown once although many ranks run the same code."""
 
+import contextlib
 import hashlib
 import io
 import logging
 import os
+import re
 import sys
 import tempfile
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from titanlite.errors import UserError
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would command a terminal, as they may be in a user's text."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _Handler(logging.Handler):
@@ -28,8 +39,45 @@ class _Handler(logging.Handler):
             text = f"note: {record.getMessage()}"
         else:
             text = record.getMessage()
-        stream.write(f"{self.prefix}{text}\n")
+        stream.write(f"{self.prefix}{printable(text)}\n")
         stream.flush()
+
+
+class _Forgiving(io.FileIO):
+    """A standard stream that drops what it cannot write, and says so once on the other."""
+
+    has_failed = False
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if not self.has_failed:
+                name, other = ("output", 2) if self.fileno() == 1 else ("error", 1)
+                note = (
+                    f"note: cannot write to standard {name}: {error.strerror}. The run goes on.\n"
+                )
+                with contextlib.suppress(OSError):
+                    os.write(other, note.encode())
+            self.has_failed = True
+            return len(data)
+
+
+@contextlib.contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    """Within this, a closed pipe or terminal, or a log's full disk, fails no print."""
+    with contextlib.ExitStack() as stack:
+        for stream, original, redirect in (
+            (sys.stdout, sys.__stdout__, contextlib.redirect_stdout),
+            (sys.stderr, sys.__stderr__, contextlib.redirect_stderr),
+        ):
+            if stream is original and original is not None:
+                original.flush()
+                raw = io.BufferedWriter(_Forgiving(original.fileno(), "w", closefd=False))
+                text = io.TextIOWrapper(raw, original.encoding, "backslashreplace", None, True)
+                stack.callback(text.flush)
+                stack.enter_context(redirect(text))
+        yield
 
 
 def configure_logging(info_to_stdout: bool = True) -> None:
@@ -60,7 +108,8 @@ def report_error(error: UserError) -> int:
 def say_once(message: str, topic: str | None = None) -> None:
     """Print to standard error, unless a rank on this node has printed this message or `topic`."""
     if _first_to_say(topic or message):
-        print(message, file=sys.stderr, flush=True)
+        with outliving_the_terminal():
+            print(printable(message), file=sys.stderr, flush=True)
 
 
 def _first_to_say(message: str) -> bool:

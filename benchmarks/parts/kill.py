@@ -79,7 +79,9 @@ def history(run: Path) -> list[tuple[int, float, float, bool]]:
 def contents(checkpoint: Path) -> dict[str, object]:
     """Return every tensor's bytes, and the rest of the state."""
     tensors = DcpTensors(checkpoint)
-    return store.read_state(checkpoint) | {
+    state = store.read_state(checkpoint)
+    del state["run"]  # It names the run and its folder.
+    return state | {
         name: tensors.read(name, tuple(slice(0, n) for n in shape)).numpy().tobytes()
         for name, shape in tensors.shapes.items()
     }

@@ -33,7 +33,7 @@ def test_three_resumes_equal_an_unbroken_run_bit_for_bit(tmp_path, unbroken, mod
     for step in (2, 6):
         assert_same_tensors(tensors(run, step), tensors(unbroken, step))
     assert_same_run(run, unbroken, 8)
-    assert state(run, 8) == state(unbroken, 8)
+    assert state(run, 8) | {"run": None} == state(unbroken, 8) | {"run": None}
     assert tensors(run, 8)["model.layers.0.moe.router.expert_bias"].any()
     assert command("compare", run, unbroken).status == 0
 
@@ -139,7 +139,7 @@ def test_two_live_jobs_cannot_share_a_folder(tmp_path, shared):
     assert (
         f"another job is running in {tmp_path}/shared. Stop it, or change {shared}" in second[0].err
     )
-    succeed(saving(tmp_path / "two", *more, steps=2))
+    succeed(saving(tmp_path / "one", *more, steps=2))
 
 
 @pytest.mark.parametrize("path", ["absent", "text.txt", "empty"])

@@ -37,3 +37,11 @@ def train(folder, *more, family="gpt_oss"):
     said = command("train", *job(folder, *more, family=family))
     assert said.status == 0, said.err
     return said
+
+
+def scalars(folder):
+    """A run's TensorBoard points, by tag and step."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload()
+    return {t: {e.step: e.value for e in events.Scalars(t)} for t in events.Tags()["scalars"]}

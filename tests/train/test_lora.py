@@ -211,10 +211,10 @@ def test_other_adapters_or_a_changed_base_are_refused(tmp_path):
     changed = random_model("llama")
     changed.model.norm.weight.data[0] += 1e-3
     changed.save_pretrained(tmp_path / "base")
-    assert "base_fingerprint was" in refusal(*again)
-    assert "trained on other weights" in refusal("export", run, tmp_path / "out")
+    assert "holds other weights" in refusal(*again)
+    assert "holds other weights" in refusal("export", run, tmp_path / "out")
     shutil.rmtree(tmp_path / "base")
-    assert "their base cannot be opened" in refusal("export", run, tmp_path / "out")
+    assert "is not there" in refusal("export", run, tmp_path / "out")
 
 
 def as_trained(run, base, step=2, **lora):

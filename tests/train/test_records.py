@@ -9,11 +9,10 @@ from unittest import mock
 
 import filelock
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.jobs import FAMILIES, metrics
 from tests.support.ranks import on_ranks
-from tests.support.runs import command, job, train
+from tests.support.runs import command, job, scalars, train
 from titanlite import load_config, run
 from titanlite.cli import main
 
@@ -36,11 +35,6 @@ def done(tmp_path_factory):
         *("--optimizer.lr=0.01", "--lr_scheduler.warmup_steps=2", "--lr_scheduler.decay_ratio=0.4"),
     )
     return folder, said
-
-
-def scalars(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    return {t: {e.step: e.value for e in events.Scalars(t)} for t in events.Tags()["scalars"]}
 
 
 def contents(folder):
@@ -106,7 +100,6 @@ def test_a_terminal_shows_progress_and_time_left(tmp_path, monkeypatch, plain):
 def test_wandb_gets_the_dashboard_values(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock())
     session = wandb.init.return_value
-    session.__enter__.return_value = session
     train(tmp_path / "run", "--metrics.enable_wandb")
     assert [call.kwargs["step"] for call in session.log.call_args_list] == [1, 3]
     assert set(TAGS.split()) <= session.log.call_args.args[0].keys()

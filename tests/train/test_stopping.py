@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 2), (signal.SIGINT, 1)]
+    ("number", "ranks"),
+    [(signal.SIGTERM, 1), (signal.SIGUSR1, 2), (signal.SIGINT, 1), (signal.SIGHUP, 2)],
 )
 def test_a_signal_to_run_train_saves_the_last_step_and_exits_cleanly(tmp_path, number, ranks):
     run = tmp_path / "run"

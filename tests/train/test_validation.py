@@ -13,6 +13,7 @@ from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
 from titanlite.train.batches import BatchSource
+from titanlite.train.faults import Faults
 from titanlite.train.validation import validate
 
 SEQ_LEN = 20
@@ -28,7 +29,7 @@ def job(tmp_path):
 
 def validate_at_start(config):
     state = make_state(config)
-    return validate(state, BatchSource(state.job, state.world, 0))
+    return validate(state, BatchSource(state.job, state.world, 0), Faults(state.world))
 
 
 @torch.no_grad()

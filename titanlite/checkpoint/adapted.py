@@ -64,18 +64,14 @@ class Adapted(WeightSource):
 
 
 def from_checkpoint(checkpoint: Checkpoint, base: WeightSource) -> Adapted:
-    if base.fingerprint != checkpoint.state["lora"]["base_fingerprint"]:
-        raise UserError(
-            f"the adapters in {checkpoint.path} were trained on other weights than those now in "
-            f"{base.path}. Restore the base model."
-        )
     tensors, lora = checkpoint.tensors, checkpoint.state["lora"]
     own = {
         name.removeprefix("model."): tensors.read(name, tuple(slice(0, size) for size in shape))
         for name, shape in tensors.shapes.items()
         if name.startswith("model.")
     }
-    adapted = Adapted(checkpoint.path, base, lora["base"], own, lora["rank"], lora["scale"])
+    base_name = str(base.path.resolve()) if Path(lora["base"]).is_absolute() else lora["base"]
+    adapted = Adapted(checkpoint.path, base, base_name, own, lora["rank"], lora["scale"])
     adapted.config, adapted.seq_len = checkpoint.config, checkpoint.seq_len
     return adapted
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from titanlite.checkpoint.weights import BALANCING_BIAS, WeightSource, hf_rule
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
+from titanlite.files import flush
 from titanlite.models import make_model_config
 from titanlite.models.family import Family, Json
 from titanlite.nn.config import ModelConfig
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # A file is gathered in memory, so it is a small part of the model, within these bounds.
 MIN_FILE_BYTES, MAX_FILE_BYTES, FILES = 2**24, 2**32, 32
+PARTIAL = ".partial"
 
 
 def hf_config(family: Family, model: ModelConfig) -> Json:
@@ -73,19 +76,28 @@ def export(
 
 @contextlib.contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """Yield a folder to fill. It becomes `out` only when it is whole."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    """Yield a folder to fill. `out` gets its files only when all are whole."""
+    # One that exists may be a mount point or someone's working folder, so it is never replaced.
+    is_kept = out.is_dir()
+    if out.exists() and (not is_kept or set(os.listdir(out)) - {PARTIAL, "lost+found"}):
         raise UserError(f"{out} already exists and is not empty. Choose another folder.")
     out = out.resolve()
-    partial = out.with_name(f".{out.name}.partial")
+    partial = out / PARTIAL if is_kept else out.with_name(f".{out.name}{PARTIAL}")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
         yield partial
-        partial.rename(out)
+        for file in partial.iterdir():
+            flush(file)
+        if is_kept:  # A reader looks for the config first, so that comes last.
+            for file in sorted(partial.iterdir(), key=lambda file: "config" in file.name):
+                file.rename(out / file.name)
+        else:
+            partial.rename(out)
     except (OSError, SafetensorError) as error:
         raise UserError(
-            f"cannot write {out}: {getattr(error, 'strerror', error)}. Choose another folder."
+            f"cannot write {out}: {getattr(error, 'strerror', error)}. Once that is fixed, the "
+            "same command exports it."
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,5 +1,7 @@
 """Opens a MODEL: a run folder, a checkpoint, a Hugging Face or PEFT folder, or a Hub name."""
 
+import contextlib
+import os
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -7,16 +9,18 @@ from pathlib import Path
 from titanlite import hub
 from titanlite.checkpoint import store
 from titanlite.checkpoint.adapted import PEFT_CONFIG, from_checkpoint, from_peft
+from titanlite.checkpoint.base import places
 from titanlite.checkpoint.dcp import METADATA
 from titanlite.checkpoint.weights import Checkpoint, HuggingFace, Torchtitan, WeightSource
 from titanlite.config.load import read_json, read_text
-from titanlite.errors import UserError
+from titanlite.errors import UserError, refuse_address
 from titanlite.models.family import Family
 from titanlite.nn.config import ModelConfig
 
 
 def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) -> Path:
     """Return the folder that holds the weights, fetching it or checking its checksums."""
+    refuse_address("the model", model)
     path = Path(model).expanduser()
     if not path.exists() and hub.is_hub_name(model):
         return hub.download_model(model, ["*.json", "*model*.safetensors", "tokenizer.model"])
@@ -43,16 +47,17 @@ def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) ->
     )
 
 
-def open_model(path: Path, expected: tuple[Family, ModelConfig] | None = None) -> WeightSource:
-    """Open a folder that `find_model` returned."""
+def open_model(
+    path: Path, expected: tuple[Family, ModelConfig] | None = None, base: str | None = None
+) -> WeightSource:
+    """Open a folder that `find_model` returned. `base` names the weights that its adapters need."""
     if store.is_ours(path):
         checkpoint = Checkpoint(path)
-        if lora := checkpoint.state.get("lora"):
-            base = _open_base(path, lora["base"], (checkpoint.family, checkpoint.config))
-            return from_checkpoint(checkpoint, base)
+        if checkpoint.state.get("lora"):
+            return from_checkpoint(checkpoint, find_base(checkpoint, base))
         return checkpoint
     if (path / PEFT_CONFIG).exists():
-        base_name = read_json(path / PEFT_CONFIG).get("base_model_name_or_path")
+        base_name = base or read_json(path / PEFT_CONFIG).get("base_model_name_or_path")
         return from_peft(path, _open_base(path, base_name, expected))
     if (path / "config.json").exists():
         return HuggingFace(path)
@@ -62,6 +67,33 @@ def open_model(path: Path, expected: tuple[Family, ModelConfig] | None = None) -
             "its TOML file and --checkpoint.initial_load_path."
         )
     return Torchtitan(path, *expected)
+
+
+def find_base(adapters: Checkpoint, named: str | None) -> WeightSource:
+    """Return the weights that have the fingerprint which a LoRA run recorded."""
+    record, seen = adapters.state["lora"], {}
+    for place in places(adapters, named):
+        may_be_on_hub = place in (record["base"], named) and hub.is_hub_name(place)
+        if not (Path(place).expanduser().exists() or may_be_on_hub):
+            continue
+        try:
+            found = _open_base(adapters.path, place, (adapters.family, adapters.config))
+        except UserError as error:
+            seen[Path(place).resolve()] = str(error)
+            continue
+        if (path := found.path.resolve()) not in seen:
+            if found.fingerprint == record["base_fingerprint"]:
+                return found
+            seen[path] = f"{found.path} holds other weights."
+    raise UserError(
+        "\n".join(
+            [
+                f"the adapters in {adapters.path} need their base, which was {record['base']}.",
+                *(seen.values() or [f"{named or 'It'} is not there."]),
+                "Name its place with --base, or to train with checkpoint.initial_load_path.",
+            ]
+        )
+    )
 
 
 def _open_base(
@@ -78,7 +110,7 @@ def _open_base(
 
 
 def _checkpoint_folder(run: Path) -> str:
-    try:
-        return str(tomllib.loads(read_text(run / "config.toml"))["checkpoint"]["folder"])
-    except (UserError, KeyError, tomllib.TOMLDecodeError):
-        return "checkpoint"
+    for name in ("config.resolved.toml", "config.toml"):
+        with contextlib.suppress(UserError, KeyError, tomllib.TOMLDecodeError):
+            return os.path.expanduser(tomllib.loads(read_text(run / name))["checkpoint"]["folder"])
+    return "checkpoint"

@@ -154,9 +154,18 @@ def _cannot_save(target: Path, error: OSError) -> str:
     )
 
 
-def purge(folder: Path, keep: int) -> None:
-    """Delete all but the newest `keep`. Each is renamed first, so a kill leaves no half of one."""
-    old = [folder / f"step-{step}" for step in saved_steps(folder)[:-keep]]
+def _is_of_run(checkpoint: Path, run_id: str) -> bool:
+    """The first release's checkpoints name no run. They are of the one that has resumed them."""
+    try:
+        return read_json(checkpoint / STATE).get("run", {}).get("id", run_id) == run_id
+    except UserError:
+        return is_ours(checkpoint)
+
+
+def purge(folder: Path, keep: int, run_id: str) -> None:
+    """Delete all but the run's newest `keep`. Each is renamed first, so a kill leaves no half."""
+    saved = [folder / f"step-{step}" for step in saved_steps(folder)]
+    old = [checkpoint for checkpoint in saved if _is_of_run(checkpoint, run_id)][:-keep]
     for checkpoint in (*folder.glob(".step-*.purged"), *old):
         try:
             if checkpoint.is_symlink():

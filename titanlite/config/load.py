@@ -19,7 +19,7 @@ from titanlite.config import keys, rules
 from titanlite.config.flags import normalise, parse_flags
 from titanlite.config.schema import Config, JobConfig, config_class
 from titanlite.config.torchtitan import HINTS, LACKING, RENAMED, SWITCHES
-from titanlite.errors import UserError, did_you_mean
+from titanlite.errors import UserError, did_you_mean, refuse_address
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,9 @@ FLAGS = "command line"
 MODEL_ARGS = "model.args."
 PLUGIN_FLAG = "plugin"
 SCALAR_TYPES = ("int_type", "float_type", "bool_type")
+
+FILES_READ: set[Path] = set()
+"""The configs that this process has loaded. A run never writes over one."""
 
 
 class Setting(NamedTuple):
@@ -147,11 +150,13 @@ def _config_file(bare: list[str], pairs: Sequence[tuple[str, str | None]]) -> Pa
             f"two configs are given: {bare[0]}, and {flagged} by CONFIG_FILE or "
             "--job.config_file. Give one."
         )
+    refuse_address("the config", bare[0] if bare else flagged or "")
     return Path(bare[0] if bare else flagged or DEFAULT_JOB)
 
 
 def _read_toml(file: Path) -> dict[str, Any]:
     text = read_text(file)
+    FILES_READ.add(file.resolve())
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -5,9 +5,17 @@ from collections.abc import Iterator, Sequence
 from titanlite import plugins
 from titanlite.config import keys
 from titanlite.config.schema import Config
+from titanlite.errors import UserError, refuse_address
 
 CONVERTERS = [
     f"quantize.{part}.{kind}" for part in ("linear", "grouped_mm") for kind in ("float8", "mx")
+]
+PATHS = [
+    *("job.dump_folder", "job.save_config_file", "model.flavor", "model.hf_assets_path"),
+    *("training.dataset", "training.dataset_path", "training.data_cache"),
+    *("validation.dataset", "validation.dataset_path"),
+    *("checkpoint.folder", "checkpoint.initial_load_path", "metrics.save_tb_folder"),
+    *("profiling.save_traces_folder", "profiling.save_memory_snapshot_folder"),
 ]
 EXPERT_ARGS = [
     f"model.args.{prefix}"
@@ -28,6 +36,13 @@ def conflicts(config: Config) -> Iterator[str]:
         is_ours = key.partition(".")[0] in Config.model_fields
         if value == "" and is_ours and key != "job.description":
             yield f"{key} is empty. Give it a value, or remove it."
+    paths = [(key, flat[key]) for key in PATHS]
+    paths += [("training.sources", source.dataset_path) for source in config.training.sources]
+    for key, path in paths:
+        try:
+            refuse_address(key, path or "")
+        except UserError as error:
+            yield str(error)
     for key in ("training.extra_losses", "training.callbacks"):
         if len(set(flat[key])) < len(flat[key]):
             yield f"{key} has a name twice. Remove one."

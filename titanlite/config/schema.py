@@ -325,7 +325,9 @@ class CheckpointConfig(Section):
     export_dtype: Literal["float16", "bfloat16", "float32"] = "float32"
     """The dtype of those two."""
     load_step: PositiveOrAuto = -1
-    """The step to resume from. -1 is the newest whole one."""
+    """The step to go back to, once. -1 resumes from the newest whole one."""
+    take_over: bool = False
+    """Resume the checkpoints in `folder` although a run in another job.dump_folder saved them."""
     load_only: bool = False
     """Load, but never save."""
     initial_load_path: str | None = None

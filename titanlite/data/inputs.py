@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from titanlite.errors import UserError
+from titanlite.errors import UserError, refuse_address
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ def file_format(file: Path | str) -> str:
 
 def expand(name: str) -> list[Path]:
     """Return the path `name` if it exists, and otherwise the paths that it matches as a glob."""
+    refuse_address("an input", name)
     name = os.path.expanduser(name)
     if not os.path.exists(name) and os.path.exists(f"{name}.idx"):
         name += ".bin"  # Megatron names its pairs without the extension.

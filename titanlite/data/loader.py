@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -54,10 +54,30 @@ def to_microbatch(rows: np.ndarray, eos: int | None) -> Microbatch:
     return Microbatch(tokens, labels, torch.from_numpy(positions).view_as(tokens), documents)
 
 
+class Upcoming:
+    """The batches in turn. A failure to read one is known a step early, while it can be saved."""
+
+    def __init__(self, results: Iterator[tuple[Any, Exception | None]]) -> None:
+        self.results = results
+        self.batch: Any = None
+        self.error: Exception | None = None
+        """Why the batch after the last one taken cannot be read."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self.batch is None and self.error is None:
+            self.batch, self.error = next(self.results)
+        if self.error is not None:
+            raise self.error
+        batch = self.batch
+        self.batch, self.error = next(self.results, (None, None))
+        return batch
+
+
 @contextlib.contextmanager
-def prefetched(
-    read: Callable[[int], Batch], steps: Iterable[int], pin: bool
-) -> Iterator[Iterator[Batch]]:
+def prefetched(read: Callable[[int], Batch], steps: Iterable[int], pin: bool) -> Iterator[Upcoming]:
     """Yield `read(step)` for each step, computed on another thread."""
     closing = threading.Event()
 
@@ -72,14 +92,8 @@ def prefetched(
     node = nodes.Prefetcher(nodes.IterableWrapper(map(read_or_error, wanted)), STEPS_AHEAD)
     results = iter(nodes.Loader(nodes.PinMemory(node) if pin else node))
 
-    def batches() -> Iterator[Batch]:
-        for batch, error in results:
-            if error is not None:
-                raise error
-            yield batch
-
     try:
-        yield batches()
+        yield Upcoming(results)
     finally:
         # Let the threads finish: one that is inside PyTorch when Python exits aborts the process.
         closing.set()

@@ -21,7 +21,7 @@ from titanlite.data.stream import Stream, check_ids
 from titanlite.data.token_files import TokenFile, open_token_file
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError, did_you_mean
-from titanlite.files import cache_home
+from titanlite.files import allow_all_open_files, cache_home
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +136,9 @@ class Opener:
                 for s in found["shards"]
             ]
             checksums += [shard["sha256"] for shard in found["shards"]]
+        if folders[0].parent == self.cache:  # Anyone may clear a cache while the run goes on.
+            allow_all_open_files()
+            files = [file.holding() for file in files]
         if sum(file.tokens for file in files) <= VERIFIED_TOKENS:
             for folder in folders:
                 manifest.verify(folder)

@@ -1,10 +1,12 @@
 """Files of token ids, read in place: our shards, .npy, Megatron, llm.c and nanoGPT."""
 
+import contextlib
 import functools
 import hashlib
 import math
 import mmap
 import os
+import resource
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +28,15 @@ class TokenFile(NamedTuple):
     dtype: np.dtype
     offset: int
     tokens: int
+    held: mmap.mmap | None = None
+    """A map that keeps the file readable if it is deleted."""
+
+    def holding(self) -> "TokenFile":
+        """Without a descriptor to spare for that, the file is left to be opened when it is read."""
+        with contextlib.suppress(OSError, ValueError), self.path.open("rb") as stream:
+            if stream.fileno() < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+                return self._replace(held=mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        return self
 
     def check_size(self) -> "TokenFile":
         expected = self.offset + self.tokens * self.dtype.itemsize
@@ -38,18 +49,23 @@ class TokenFile(NamedTuple):
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Return a view of up to `count` ids."""
-        try:
-            stat = os.stat(self.path)
-            if stat.st_size != self.offset + self.tokens * self.dtype.itemsize:
-                self.check_size()
-            memory = _map(self.path, stat.st_ino, stat.st_mtime_ns, stat.st_size)
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
+        memory = self._memory()
         count, at = min(count, self.tokens - start), self.offset + start * self.dtype.itemsize
         # Left to a page fault, the system would fetch hundreds of KiB around a row of eight.
         lead = at % mmap.PAGESIZE
         memory.madvise(mmap.MADV_WILLNEED, at - lead, lead + count * self.dtype.itemsize)
         return np.frombuffer(memory, self.dtype, count, at)
+
+    def _memory(self) -> mmap.mmap:
+        try:
+            if self.held is not None and self.held.size() == len(self.held):
+                return self.held
+            stat = os.stat(self.path)
+            if stat.st_size != self.offset + self.tokens * self.dtype.itemsize:
+                self.check_size()
+            return _map(self.path, stat.st_ino, stat.st_mtime_ns, stat.st_size)
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
 
     def sample(self) -> np.ndarray:
         """Read evenly spaced runs of ids, the first and last included, or all of a small file."""

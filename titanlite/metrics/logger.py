@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from titanlite.config.schema import Config
-from titanlite.errors import UserError
 from titanlite.metrics import records
 from titanlite.metrics.console import Console
+from titanlite.metrics.dashboards import TensorBoard, Wandb
 from titanlite.metrics.health import Health
 from titanlite.metrics.step_stats import StepStats
 from titanlite.parallel.mesh import World
@@ -43,29 +43,31 @@ class Rates:
 
 
 class MetricsLogger(contextlib.ExitStack):
-    def __init__(self, config: Config, world: World, rates: Rates, first_step: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        rates: Rates,
+        first_step: int,
+        files: records.StepRecords,
+    ) -> None:
         super().__init__()
         self.config, self.world, self.rates = config.metrics, world, rates
         self.folder = records.run_folder(config)
         self.first_step, self.last_step = first_step, config.training.steps
         self.recent: list[dict[str, Any]] = []
-        self.board = self.wandb = None
+        self.files = files
+        self.dashboards: list[TensorBoard | Wandb] = []
         self.health = Health(config, world)
         self.callback(self.health.summarise, rates.tokens_per_step / world.layout.ranks)
         if self.config.enable_tensorboard and (world.rank == 0 or self.config.save_for_all_ranks):
-            from torch.utils.tensorboard import SummaryWriter
-
             events = self.folder / self.config.save_tb_folder
             events = events / f"rank_{world.rank}" if self.config.save_for_all_ranks else events
-            self.board = self.enter_context(SummaryWriter(str(events), purge_step=first_step))
-        if self.config.enable_wandb and world.rank == 0:
-            try:
-                import wandb
-            except ImportError:
-                raise UserError(
-                    "metrics.enable_wandb needs wandb. Run: pip install wandb"
-                ) from None
-            self.wandb = self.enter_context(wandb.init(dir=self.folder, config=config.model_dump()))
+            self.dashboards.append(TensorBoard(events, first_step))
+        if self.config.enable_wandb:
+            world.on_first(lambda: self.dashboards.append(Wandb(self.folder, config)))
+        for dashboard in self.dashboards:
+            self.callback(dashboard.close)
         color = not self.config.disable_color_printing
         console = Console(first_step - 1, self.last_step, first_rank=world.rank == 0, color=color)
         self.console = self.enter_context(console)
@@ -100,8 +102,8 @@ class MetricsLogger(contextlib.ExitStack):
             line["moe"] = _routing(stats, self.rates.tokens_per_step, with_load=shown)
         if self.world.rank == 0:
             if len(stats.checksums):
-                records.append(self.folder / records.GRADIENTS, _fingerprints(step, stats))
-            records.append(self.folder / records.METRICS, line)
+                self.files.append(records.GRADIENTS, _fingerprints(step, stats))
+            self.files.append(records.METRICS, line)
         self.console.advance(stats.loss)
         self.recent.append(line)
         if shown:
@@ -139,11 +141,8 @@ class MetricsLogger(contextlib.ExitStack):
         }
         for layer, values in line.get("moe", {}).items():
             points |= {f"moe/{k}/layer_{layer}": v for k, v in values.items() if k != "expert_load"}
-        if self.board is not None:
-            for tag, value in points.items():
-                self.board.add_scalar(tag, value, line["step"])
-        if self.wandb is not None:
-            self.wandb.log(points, step=line["step"])
+        for dashboard in self.dashboards:
+            dashboard.publish(line["step"], points)
 
 
 def _routing(stats: StepStats, tokens: int, with_load: bool) -> dict[str, Any]:

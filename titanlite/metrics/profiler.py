@@ -1,6 +1,7 @@
 """Profiler traces and CUDA memory snapshots, in torchtitan's folders."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ import torch
 
 from titanlite import torch_private
 from titanlite.config.schema import Profiling
+from titanlite.errors import gist
 from titanlite.parallel.mesh import World
+
+log = logging.getLogger(__name__)
 
 SNAPSHOT_ENTRIES = 100_000
 
@@ -21,18 +25,20 @@ def profiling(
     """Yield a function to call after each step."""
     snapshots = config.enable_memory_snapshot and world.device.type == "cuda"
 
-    def output_file(kind: str, iteration: object, name: str) -> str:
-        path = folder / kind / f"iteration_{iteration}"
-        path.mkdir(parents=True, exist_ok=True)
-        return str(path / f"rank{world.rank}_{name}")
+    def write(kind: str, iteration: object, name: str, dump: Callable[[str], None]) -> None:
+        file = folder / kind / f"iteration_{iteration}" / f"rank{world.rank}_{name}"
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            dump(str(file))
+        except (OSError, RuntimeError) as error:
+            log.warning("Cannot write %s: %s. The run goes on.", file, gist(error))
 
     def snapshot(iteration: object) -> None:
-        file = output_file(config.save_memory_snapshot_folder, iteration, "memory_snapshot.pickle")
-        torch_private.dump_memory_snapshot(file)
+        kind, dump = config.save_memory_snapshot_folder, torch_private.dump_memory_snapshot
+        write(kind, iteration, "memory_snapshot.pickle", dump)
 
-    def export_trace(finished: Any) -> None:
-        file = output_file(config.save_traces_folder, finished.step_num, "trace.json")
-        finished.export_chrome_trace(file)
+    def export_trace(done: Any) -> None:
+        write(config.save_traces_folder, done.step_num, "trace.json", done.export_chrome_trace)
 
     def after_step(step: int) -> None:
         if profiler is not None:

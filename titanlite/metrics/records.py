@@ -1,8 +1,8 @@
 """The run folder: who may write to it, and the files that say what ran."""
 
 import contextlib
+import hashlib
 import importlib.metadata
-import itertools
 import json
 import logging
 import math
@@ -10,8 +10,7 @@ import os
 import platform
 import re
 import shutil
-import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,12 @@ import filelock
 
 from titanlite import __version__
 from titanlite.config import keys
+from titanlite.config.load import FILES_READ, read_json
 from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
 from titanlite.errors import RunFailure, UserError
-from titanlite.files import flush, write_atomically
+from titanlite.files import flush, sha256, write_atomically
+from titanlite.metrics.appended import AppendedFile
 from titanlite.parallel.mesh import World
 
 log = logging.getLogger(__name__)
@@ -30,12 +31,11 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 GRADIENTS = "gradients.jsonl"
-PLACES = (
-    "metrics.save_tb_folder",
-    "job.save_config_file",
-    "profiling.save_traces_folder",
-    "profiling.save_memory_snapshot_folder",
-)
+STEP_FILES = (METRICS, GRADIENTS)
+RUN = "run.json"
+CONFIG = "config.toml"
+RESOLVED_CONFIG = "config.resolved.toml"
+"""It stands for `CONFIG` where that file is the user's."""
 
 
 def run_folder(config: Config) -> Path:
@@ -44,7 +44,7 @@ def run_folder(config: Config) -> Path:
 
 @contextlib.contextmanager
 def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterator[None]:
-    """Hold the folder against other jobs. The lock dies with its process, so it is never stale."""
+    """Hold the folder against other jobs. Where there is `flock`, the lock dies with its process."""
     lock = filelock.FileLock(folder / ".lock", timeout=3)
 
     is_new = world.rank == 0 and not os.path.exists(folder)
@@ -55,7 +55,8 @@ def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterato
             lock.acquire()
         except filelock.Timeout:
             raise UserError(
-                f"another job is running in {folder}. Stop it, or change {key}."
+                f"another job is running in {folder}. Stop it, or change {key}. If none is, this "
+                f"file system has kept a dead job's lock: delete {lock.lock_file}."
             ) from None
         except OSError as error:
             raise UserError(f"cannot write to {folder}: {error.strerror}. Change {key}.") from None
@@ -70,67 +71,59 @@ def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterato
                 shutil.rmtree(folder)
 
 
-def set_aside(folder: Path, config: Mapping[str, Any]) -> None:
-    """Move an earlier run's records, in the places that `config` names, to a folder under earlier/."""
-    if not (folder / "run.json").exists() and not (folder / METRICS).exists():
-        # No run has been here, so a config.toml is the user's own. It is kept all the same.
-        names = {"config.toml"}
-    else:
-        names = {"config.toml", "run.json", METRICS, GRADIENTS, "tb", "wandb"}
-        settings = keys.flatten(config)
-        names |= {settings[key] for key in PLACES if settings.get(key)}
-    paths = [folder / name for name in sorted(names)]
-    inside = [path for path in paths if folder.resolve() in path.resolve().parents]
-    if found := [path for path in inside if path.exists()]:
-        free = (folder / "earlier" / f"run-{n}" for n in itertools.count(1))
-        target = next(path for path in free if not path.exists())
-        target.mkdir(parents=True)
-        for path in sorted(set(found)):
-            if path.exists():  # It may have moved with its parent.
-                path.rename(target / path.name)
-        log.info("The records of the earlier run in %s are now in %s.", folder, target)
+def config_file(folder: Path) -> Path:
+    """Return the file with the config that the folder's run used."""
+    return folder / (RESOLVED_CONFIG if (folder / RESOLVED_CONFIG).exists() else CONFIG)
 
 
-def rewind(folder: Path, step: int) -> None:
-    """Drop the records of the steps after `step`, which are about to be taken again."""
-    if _is_load_only(folder):
-        _restore_records(folder)
-    for file in (folder / METRICS, folder / GRADIENTS):
-        if file.exists():
-            with file.open("r+b") as stream:
-                kept = 0
-                for line in stream:
-                    number = re.search(rb'"step": *(\d+)', line)
-                    if not line.endswith(b"\n") or (number and int(number[1]) > step):
-                        break
-                    kept += len(line)
-                stream.truncate(kept)
-
-
-def _read_config(records: Path) -> dict[str, Any]:
-    """Read a run's config as plain TOML, because loading it would import its plug-ins."""
-    return tomllib.loads((records / "config.toml").read_text("utf-8"))
-
-
-def _is_load_only(records: Path) -> bool:
-    try:
-        return bool(_read_config(records)["checkpoint"]["load_only"])
-    except (OSError, ValueError, KeyError):
+def has_users_config(folder: Path) -> bool:
+    """Whether config.toml is one that the user wrote, edited, or launched this job from."""
+    file = folder / CONFIG
+    if not file.exists():
         return False
+    if file.resolve() in FILES_READ or (folder / RESOLVED_CONFIG).exists():
+        return True
+    with contextlib.suppress(UserError):
+        # The first release recorded no checksum, so its file may have been edited.
+        return read_json(folder / RUN).get("config_sha256") != sha256(file)
+    return True
 
 
-def _restore_records(folder: Path) -> None:
-    """Swap a load-only run's records for those it set aside, which the checkpoints belong to."""
-    earlier = sorted(folder.glob("earlier/run-*"), key=lambda run: (len(run.name), run.name))
-    if saving := [run for run in earlier if not _is_load_only(run)]:
-        set_aside(folder, _read_config(folder))
-        for path in saving[-1].iterdir():
-            if not (folder / path.name).exists():
-                path.rename(folder / path.name)
+def step_of(line: bytes) -> int:
+    number = re.search(rb'"step": *(\d+)', line)
+    return int(number[1]) if number else 0
+
+
+class StepRecords:
+    """The files with a line for each step. Only rank 0 writes them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = {name: AppendedFile(folder / name) for name in STEP_FILES}
+
+    def append(self, name: str, record: dict[str, Any]) -> None:
+        self.files[name].append(f"{json.dumps(_null_if_not_finite(record))}\n".encode())
+
+    def unwritten(self) -> dict[str, str]:
+        """Return the lines that still wait, by the names under which a checkpoint holds them."""
+        for file in self.files.values():
+            file.append(b"")
+        waiting = {name: file.unwritten for name, file in self.files.items() if file.unwritten}
+        return {f"unwritten/{name}": lines.decode() for name, lines in waiting.items()}
+
+    def catch_up(self, checkpoint: Path) -> None:
+        """Add the lines that a checkpoint holds and the files still lack."""
+        for name, file in self.files.items():
+            if (held := checkpoint / "unwritten" / name).exists():
+                last = 0
+                if file.path.is_file():
+                    with file.path.open("rb") as stream:
+                        last = max(map(step_of, stream), default=0)
+                lines = held.read_bytes().splitlines(keepends=True)
+                file.append(b"".join(line for line in lines if step_of(line) > last))
 
 
 def flush_steps(folder: Path) -> None:
-    for name in (METRICS, GRADIENTS):
+    for name in STEP_FILES:
         with contextlib.suppress(OSError):  # If the disk is full, the save will say so.
             flush(folder / name)
 
@@ -144,39 +137,34 @@ def versions() -> dict[str, str]:
 
 
 def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
+    text = to_toml(config)
+    name = RESOLVED_CONFIG if has_users_config(folder) else CONFIG
+    if name == RESOLVED_CONFIG:
+        log.info("%s is left as it is, and the resolved config is in %s.", folder / CONFIG, name)
     run = {"format_version": FORMAT_VERSION, "versions": versions(), **facts}
-    with _writing(folder):
-        write_atomically(folder / "config.toml", to_toml(config))
-        write_atomically(folder / "run.json", json.dumps(run, indent=2) + "\n")
+    run["config_sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    try:
+        write_atomically(folder / name, text)
+        write_atomically(folder / RUN, json.dumps(run, indent=2) + "\n")
         if config.job.save_config_file:
             file = folder / config.job.save_config_file
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(config.model_dump_json(indent=2), encoding="utf-8")
+            write_atomically(file, config.model_dump_json(indent=2))
+    except OSError as error:
+        raise RunFailure(
+            f"cannot write {folder}: {error.strerror}. Free some space and run again."
+        ) from None
 
 
 def note_eager_blocks(config: Config) -> None:
     """Record that a block failed to compile, and unset compile.enable so the config can rerun."""
-    folder = run_folder(config)
-    with _writing(folder):
-        facts = json.loads((folder / "run.json").read_text("utf-8"))
-    facts["kernels"]["experts_compiler"] = ""
-    unset = keys.updated(config, {"compile.enable": None})
-    write_start(folder, unset, facts | {"blocks_failed_to_compile": True})
-
-
-def append(file: Path, record: dict[str, Any]) -> None:
-    with _writing(file), file.open("a") as stream:
-        stream.write(json.dumps(_null_if_not_finite(record)) + "\n")
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+    folder, unset = run_folder(config), keys.updated(config, {"compile.enable": None})
     try:
-        yield
-    except OSError as error:
-        raise RunFailure(
-            f"cannot write {path}: {error.strerror}. Free some space and run again."
-        ) from None
+        facts = read_json(folder / RUN)
+        facts["kernels"]["experts_compiler"] = ""
+        write_start(folder, unset, facts | {"blocks_failed_to_compile": True})
+    except UserError as error:
+        log.warning("The run's records still say that it is compiled: %s", error)
 
 
 def _null_if_not_finite(value: Any) -> Any:

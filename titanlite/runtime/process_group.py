@@ -1,6 +1,7 @@
 """This process's place among the ranks, and the process group that joins them."""
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -15,6 +16,8 @@ from titanlite.config.schema import Comm
 from titanlite.errors import UserError
 from titanlite.ops.devices import use_gpu
 from titanlite.runtime.sockets import make_room_for
+
+_JOINS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -110,5 +113,6 @@ def _join_store(rank_info: RankInfo, timeout: timedelta) -> dist.Store:
             "several ranks need MASTER_ADDR and MASTER_PORT. Set them, or use run_train.sh."
         )
     store, _, _ = next(dist.rendezvous("env://", rank_info.rank, rank_info.ranks, timeout=timeout))
-    # torchrun's store outlives a restart, with the dead ranks' addresses still in it.
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # torchrun's store outlives a restart, and a program's earlier runs, with their addresses in it.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return dist.PrefixStore(f"attempt-{restarts}-run-{next(_JOINS)}", store)

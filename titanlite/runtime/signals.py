@@ -7,9 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-SIGNAL, TIME_LIMIT = 1, 2
-CAUSES = {SIGNAL: "a signal", TIME_LIMIT: "job.time_limit_minutes"}
+SIGNAL, TIME_LIMIT, FAULT = 1, 2, 3
+CAUSES = {SIGNAL: "a signal", TIME_LIMIT: "job.time_limit_minutes", FAULT: "an error"}
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Schedulers warn with these. A hangup that is ignored, as under nohup, stays ignored."""
+    numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU]
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return numbers if is_ignored else [*numbers, signal.SIGHUP]
 
 
 @contextlib.contextmanager
@@ -29,7 +35,7 @@ def stop_requests(deadline: float | None) -> Iterator[Callable[[], int]]:
         return TIME_LIMIT if late else 0
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if on_main_thread}
+    previous = {number: signal.signal(number, note) for number in stop_signals() if on_main_thread}
     try:
         yield cause
     finally:

@@ -11,6 +11,7 @@ from typing import Any
 from titanlite.config import keys
 from titanlite.config.load import read_json, read_text
 from titanlite.errors import UserError
+from titanlite.metrics.records import config_file
 
 SAME, DIFFERENT = 0, 1
 COMPARED = ("loss", "grad_norm")
@@ -140,9 +141,9 @@ def _read_run(path: Path) -> RunRecords:
     if not steps:
         raise UserError(f"{file} is empty: the run took no step.")
     settings: dict[str, Any] = {}
-    if (folder / "config.toml").exists():
+    if config_file(folder).exists():
         try:
-            settings |= keys.flatten(tomllib.loads(read_text(folder / "config.toml")))
+            settings |= keys.flatten(tomllib.loads(read_text(config_file(folder))))
         except tomllib.TOMLDecodeError as error:
             raise UserError(f"{folder / 'config.toml'}: not valid TOML: {error}.") from None
         settings.pop("job.dump_folder", None)

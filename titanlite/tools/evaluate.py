@@ -29,9 +29,10 @@ def evaluate(
     seq_len: int | None,
     dtype: str | None,
     as_json: bool,
+    base: str | None = None,
 ) -> None:
     """Print the loss on every token but the first, with documents packed as in training."""
-    source = open_source(model)
+    source = open_source(model, base)
     tokenizer = load_tokenizer(str(source.tokenizer_path))
     opener = Opener(tokenizer, source.config.vocab_size)
     stream = opener.local(inputs, options)

@@ -14,8 +14,10 @@ from titanlite.tools.model import open_source
 log = logging.getLogger(__name__)
 
 
-def export_command(model: str, out: Path, dtype: str, adapter: bool = False) -> None:
-    source = open_source(model)
+def export_command(
+    model: str, out: Path, dtype: str, adapter: bool = False, base: str | None = None
+) -> None:
+    source = open_source(model, base)
     if adapter:
         if not isinstance(source, Adapted):
             raise UserError(f"{model} has no LoRA adapters. Export it without --adapter.")

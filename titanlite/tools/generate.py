@@ -139,13 +139,14 @@ def generate(
     dtype: str | None = None,
     compiled: bool = False,
     cuda_graphs: bool = False,
+    base: str | None = None,
 ) -> None:
     device = torch.device("cuda" if use_gpu() else "cpu")
     if cuda_graphs and device.type != "cuda":
         raise UserError("--cuda-graphs needs a GPU. Use --compile alone.")
     if compiled := compiled or cuda_graphs:
         check_compiler("inductor", device, "--compile")
-    source = open_source(model)
+    source = open_source(model, base)
     tokenizer = load_tokenizer(str(source.tokenizer_path))
     prompt = os.fsencode(prompt).decode(errors="replace")  # An argument may be any bytes.
     ids = (tokenizer.opening + tokenizer.encode(prompt)) or [tokenizer.eos]

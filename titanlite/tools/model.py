@@ -4,15 +4,22 @@ import os
 
 import torch
 
+from titanlite.checkpoint.adapted import Adapted
 from titanlite.checkpoint.find import find_model, open_model
 from titanlite.checkpoint.weights import WeightSource
+from titanlite.errors import UserError
 from titanlite.nn.decoder import Decoder, meta_decoder
 from titanlite.nn.init import initialize
 from titanlite.ops.devices import use_gpu
 
 
-def open_source(model: str | os.PathLike[str]) -> WeightSource:
-    return open_model(find_model(os.fspath(model)))
+def open_source(
+    model: str | os.PathLike[str], base: str | os.PathLike[str] | None = None
+) -> WeightSource:
+    source = open_model(find_model(os.fspath(model)), base=(base and os.fspath(base)) or None)
+    if base and not isinstance(source, Adapted):
+        raise UserError(f"{model} has no LoRA adapters, so it needs no base. Leave that out.")
+    return source
 
 
 def load(source: WeightSource, dtype: torch.dtype, device: torch.device | str) -> Decoder:

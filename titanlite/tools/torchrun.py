@@ -12,7 +12,8 @@ import psutil
 
 from titanlite.config.load import load_config
 from titanlite.errors import RunFailure, UserError
-from titanlite.output import configure_logging, report_error
+from titanlite.output import configure_logging, outliving_the_terminal, report_error
+from titanlite.runtime.signals import stop_signals
 
 log = logging.getLogger("titanlite.launcher")
 
@@ -69,18 +70,20 @@ def _forward_stop_signals() -> threading.Event:
     def handle(number: int, _: object) -> None:
         if not asked.is_set():
             asked.set()
-            os.write(2, b"\nStopping after this step. Ctrl-C now exits without saving.\n")
+            with contextlib.suppress(OSError):  # The terminal may be what has gone.
+                os.write(2, b"\nStopping after this step. Ctrl-C now exits without saving.\n")
         elif number == signal.SIGINT:
             for rank in psutil.Process().children():
                 rank.kill()
             os._exit(130)
 
     threading.Thread(target=tell_ranks, daemon=True).start()
-    for each in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+    for each in stop_signals():
         signal.signal(each, handle)
     return asked
 
 
+@outliving_the_terminal()
 def launch_ranks(words: list[str]) -> int:
     if file := os.environ.get("CONFIG_FILE"):
         words = [f"--job.config_file={file}", *words]
@@ -118,8 +121,8 @@ def launch_ranks(words: list[str]) -> int:
     for part in ("", ".multiprocessing.api", ".agent.server.api"):
         logging.getLogger(f"torch.distributed.elastic{part}").setLevel(logging.CRITICAL)
     options = [*joining, f"--nproc-per-node={local_ranks}"]
-    # torchrun allows its ranks only 30 seconds after a signal, so it handles only the urgent ones.
-    options.append("--signals-to-handle=SIGHUP,SIGQUIT")
+    # torchrun allows its ranks only 30 seconds after a signal, so it handles only the urgent one.
+    options.append("--signals-to-handle=SIGQUIT")
     os.environ["TITANLITE_LAUNCHER_PID"] = str(os.getpid())  # See die_with_launcher.
     asked_to_stop = _forward_stop_signals()
     try:

@@ -19,6 +19,7 @@ from titanlite.metrics.records import run_folder, versions
 from titanlite.models import resolve
 from titanlite.ops.compiler import check_compiler
 from titanlite.ops.devices import capability_of
+from titanlite.output import outliving_the_terminal
 from titanlite.parallel.mesh import World
 from titanlite.plan.cards import CARDS
 from titanlite.plan.startup import REMEDY, check_state_fits, check_step_fits
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 SAMPLE_TOKENS = 200
 
 
+@outliving_the_terminal()
 def launch(config: Config) -> Path:
     rank_info = RankInfo.from_environment()
     if config.comm.mode == "fake_backend":

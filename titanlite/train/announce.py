@@ -10,7 +10,7 @@ from titanlite.config import keys, rules
 from titanlite.config.render import to_toml
 from titanlite.metrics import records
 from titanlite.metrics.logger import Rates
-from titanlite.optim.schedules import phases
+from titanlite.optim.schedules import learning_rate, phases
 from titanlite.runtime import allocator
 from titanlite.runtime.device import device_name, peak_flops
 from titanlite.train.batches import BatchSource
@@ -33,6 +33,11 @@ def warn_of_idle_settings(job: Job) -> None:
     warn_of_unused_plugins(job)
     schedule = config.lr_scheduler
     total, warmup, decay = phases(schedule, config.training.steps)
+    if config.training.steps > total and schedule.name not in plugins.SCHEDULES:
+        log.warning(
+            f"The schedule ends at lr_scheduler.total_steps = {total}, so the steps from there to "
+            f"{config.training.steps} run at a rate of {learning_rate(config, total + 1):g}."
+        )
     is_cut = warmup < schedule.warmup_steps or decay < round(total * (schedule.decay_ratio or 0))
     if is_cut and schedule.name not in plugins.SCHEDULES:
         log.warning(
@@ -40,7 +45,7 @@ def warn_of_idle_settings(job: Job) -> None:
         )
 
 
-def announce(state: TrainState, batches: BatchSource) -> Rates:
+def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
     """Log the job and write its records. Return what its speed is measured against."""
     job, world = state.job, state.world
     config, device, cost = job.config, world.device, job.cost
@@ -53,6 +58,7 @@ def announce(state: TrainState, batches: BatchSource) -> Rates:
             log.warning(f"This CPU runs bfloat16 {slowdown:.0f} times slower than float32.")
 
     facts = {
+        "run_id": run_id,
         "devices": world.gather(device_name(device)),
         "threads": torch.get_num_threads(),
         "layout": dataclasses.asdict(world.layout),

@@ -20,7 +20,8 @@ from titanlite.checkpoint.stateful import Stateful, split
 from titanlite.checkpoint.weights import BALANCING_BIAS
 from titanlite.config.render import to_toml
 from titanlite.data.tokenizer import Tokenizer
-from titanlite.errors import UserError
+from titanlite.data.tokenizer_json import hugging_face_files
+from titanlite.errors import RunFailure, UserError
 from titanlite.metrics import records
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
@@ -47,8 +48,8 @@ def check_last_save(job: Job) -> None:
         moves_bias = job.config.moe.bias_update_rate and job.model.moe_layers
         if moves_bias and not job.family.has_balancing_bias(job.model):
             raise UserError(
-                "checkpoint.last_save_in_hf cannot hold this model's balancing bias. Set "
-                "moe.bias_update_rate = 0."
+                "checkpoint.last_save_in_hf cannot hold this model's balancing bias. Pass "
+                "--checkpoint.no-last-save-in-hf or, in a new run, set moe.bias_update_rate = 0."
             )
 
 
@@ -63,10 +64,12 @@ class Checkpointer:
         parts: Sequence[Stateful],
         tokenizer: Tokenizer,
         facts: dict[str, Any],
+        step_records: records.StepRecords,
     ) -> None:
         """`facts` are further values for state.json, which no step changes."""
         self.job, self.world, self.model = job, world, model
         self.parts, self.tokenizer, self.facts = parts, tokenizer, facts
+        self.step_records = step_records
         self.settings, self.folder = job.config.checkpoint, checkpoint_folder(job.config)
         self.enabled = saves_checkpoints(job)
         # A background save talks while training does, so it has a group of its own.
@@ -79,6 +82,7 @@ class Checkpointer:
     def __enter__(self) -> Self:
         if self.enabled:
             self._state_of_parts()  # State that cannot be saved is refused before any work is done.
+            self._check_export()
         run = records.run_folder(self.job.config).resolve()
         if self.enabled and not self.folder.resolve().is_relative_to(run):
             self.claims.enter_context(records.claimed(self.folder, self.world, "checkpoint.folder"))
@@ -111,7 +115,11 @@ class Checkpointer:
         if not self.enabled:
             return
         start = time.perf_counter()
-        self.wait()
+        try:
+            self.wait()
+        except RunFailure as failure:
+            log.warning("A save in the background failed, so this one blocks: %s", failure)
+            last = True
         finished = step == self.job.config.training.steps
         model_only = finished and self.settings.last_save_model_only
         tensors, values = self._state_of_parts()
@@ -124,7 +132,20 @@ class Checkpointer:
             staged = self._stage(tensors)
             self.pending = self.thread.submit(self._write, target, staged, files, purge, start)
         if finished and self.settings.last_save_in_hf:
-            self.world.on_first(lambda: self._export(target))
+            self.world.on_first(lambda: export_last(self.job, target, self.tokenizer))
+
+    def _check_export(self) -> None:
+        """`check_last_save` knows neither the tokenizer nor the weights that the run starts from."""
+        if not self.settings.last_save_in_hf:
+            return
+        self.world.on_first(lambda: bool(hugging_face_files(self.tokenizer)))
+        biases = [t for name, t in self.model.state_dict().items() if name.endswith(BALANCING_BIAS)]
+        has_bias = any(self.world.gather(any(bool(local(bias).any()) for bias in biases)))
+        if has_bias and not self.job.family.has_balancing_bias(self.job.model):
+            raise UserError(
+                "the weights that this run starts from have a balancing bias, which this model's "
+                "Hugging Face class cannot hold. Pass --checkpoint.no-last-save-in-hf."
+            )
 
     def _state_of_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Return this rank's tensors and all ranks' values, which differ between pipeline stages."""
@@ -165,6 +186,7 @@ class Checkpointer:
         return {
             store.STATE: json.dumps(state, indent=1),
             "config.toml": to_toml(job.config),
+            **self.step_records.unwritten(),
             **{f"tokenizer/{name}": text for name, text in self.tokenizer.files().items()},
         }
 
@@ -194,16 +216,21 @@ class Checkpointer:
         store.save(target, tensors, files, self.group)
         log.info("Saved %s in %.1f s.", target, time.perf_counter() - start)
         if first and purge:
-            store.purge(self.folder, self.settings.keep_latest_k)
+            store.purge(self.folder, self.settings.keep_latest_k, self.facts["run"]["id"])
         torch.distributed.barrier(self.group)
 
-    def _export(self, checkpoint: Path) -> None:
-        out = checkpoint.with_name(f"{checkpoint.name}-hf")
-        if out.exists():
-            store.set_aside(out, "superseded")
-        dtype = getattr(torch, self.settings.export_dtype)
-        export(open_model(checkpoint), self.tokenizer, out, dtype)
-        log.info("Exported %s.", out)
+
+def export_folder(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"{checkpoint.name}-hf")
+
+
+def export_last(job: Job, checkpoint: Path, tokenizer: Tokenizer) -> None:
+    out = export_folder(checkpoint)
+    if out.exists():
+        store.set_aside(out, "superseded")
+    dtype = getattr(torch, job.config.checkpoint.export_dtype)
+    export(open_model(checkpoint), tokenizer, out, dtype)
+    log.info("Exported %s.", out)
 
 
 def _merged(values_by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from titanlite.parallel.mesh import World
 from titanlite.runtime import signals
 from titanlite.runtime.device import manual_gc
 from titanlite.runtime.watchdog import Watchdog
+from titanlite.train.faults import Faults
 from titanlite.train.job import Job
 from titanlite.train.start import Trainer, start
 from titanlite.train.state import TrainState
@@ -77,7 +78,7 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
             batch, lr = next(upcoming), learning_rate(config, step)
             data_s = time.perf_counter() - began
             notes = {
-                "stop": wants_stop(),
+                "stop": signals.FAULT if upcoming.error else wants_stop(),
                 "save_failed": checkpointer.failed,
                 "busy_s": busy_s + data_s,
             }
@@ -89,16 +90,21 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
             if stats.skipped:
                 log.warning("Step %d is skipped: %s.", step, stats.skipped)
             extra = {"lr": lr, "tokens": batches.position.tokens, "data_s": data_s}
-            extra |= _validate_if_due(trainer, step)
-            is_last = _must_stop(state, stats) or step == steps[-1]
+            faults = Faults(world)
+            if stats.notes["stop"].max() == signals.FAULT:
+                faults.share(upcoming.error)
+            extra |= _validate_if_due(trainer, step, faults)
+            is_last = _must_stop(state, stats) or step == steps[-1] or faults.first is not None
             saves = checkpointer.enabled and (is_last or checkpointer.is_due(step))
-            if saves:
-                with watchdog.paused():
+            if saves and state.callbacks.by_name:
+                with watchdog.paused(), faults.catching():
                     state.callbacks.call("on_save", step)
+                is_last = is_last or faults.first is not None
             logger.record(step, stats, seconds, extra | state.callbacks.take_logged())
             with watchdog.paused():
                 profile(step)
-                _save(trainer, step, stats, is_last, saves)
+                _save(trainer, step, stats, is_last, saves, faults)
+            faults.raise_first()
             is_warm = is_warm or _end_warm_up(state, stats, watchdog)
             if is_last:
                 break
@@ -125,13 +131,15 @@ def _end_warm_up(state: TrainState, stats: StepStats, watchdog: Watchdog) -> boo
     return True
 
 
-def _validate_if_due(trainer: Trainer, step: int) -> dict[str, float]:
+def _validate_if_due(trainer: Trainer, step: int, faults: Faults) -> dict[str, float]:
     config = trainer.state.job.config
     is_due = step % config.validation.freq == 0 or step in (1, config.training.steps)
     if not (config.validation.enable and is_due):
         return {}
-    metrics = validate(trainer.state, trainer.batches)
-    trainer.state.callbacks.call("on_validation", step, metrics)
+    metrics = validate(trainer.state, trainer.batches, faults)
+    if metrics and trainer.state.callbacks.by_name:
+        with faults.catching():
+            trainer.state.callbacks.call("on_validation", step, metrics)
     return metrics
 
 
@@ -144,18 +152,21 @@ def _must_stop(state: TrainState, stats: StepStats) -> bool:
     return bool(stats.notes["stop"].any()) or _has_skipped_too_many(state)
 
 
-def _save(trainer: Trainer, step: int, stats: StepStats, is_last: bool, saves: bool) -> None:
+def _save(
+    trainer: Trainer, step: int, stats: StepStats, is_last: bool, saves: bool, faults: Faults
+) -> None:
     """Save if that is due, and say why if the run ends early."""
     state, checkpointer = trainer.state, trainer.checkpointer
-    if stats.notes["save_failed"].any():
-        checkpointer.wait()
+    if stats.notes["save_failed"].any() and not saves:
+        # The state is whole, and the disk may have room again by now.
+        checkpointer.save(step, last=True, purge=not state.skip_policy.skips_in_a_row)
     if _has_skipped_too_many(state):
         _give_up(trainer, step)
     if saves:
         # While steps are being skipped the fault may be in these weights, so older ones are kept.
         checkpointer.save(step, is_last, purge=not state.skip_policy.skips_in_a_row)
     if is_last and step < state.job.config.training.steps:
-        cause = signals.CAUSES[int(stats.notes["stop"].max())]
+        cause = signals.CAUSES[signals.FAULT if faults.first else int(stats.notes["stop"].max())]
         then = (
             "The same command resumes." if saves else "Checkpoints are off, so nothing was saved."
         )

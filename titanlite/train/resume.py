@@ -1,29 +1,42 @@
 """Where a run starts: from its own last checkpoint, from another model's weights, or afresh."""
 
+import contextlib
+import hashlib
 import logging
+import os
 import tomllib
+import uuid
 from pathlib import Path
 from typing import Any
 
+from titanlite import hub
 from titanlite.checkpoint import store
 from titanlite.checkpoint.adapted import Adapted
-from titanlite.checkpoint.find import find_model, open_model
+from titanlite.checkpoint.find import find_base, find_model, open_model
 from titanlite.checkpoint.stateful import Stateful, check_all_read, restore
 from titanlite.checkpoint.weights import Checkpoint, WeightSource
 from titanlite.config import keys
 from titanlite.config.load import read_text
 from titanlite.errors import UserError
+from titanlite.metrics.records import run_folder
 from titanlite.nn.decoder import Decoder
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import locate
 from titanlite.train.batches import BatchSource, Position
 from titanlite.train.checkpointer import changes_under_lora
 from titanlite.train.job import Job, checkpoint_folder
+from titanlite.train.ownership import check_owner
 from titanlite.train.state import TrainState
 from titanlite.train.used_plugins import warn_of_changed_plugins
 from titanlite.transforms import lora
 
 log = logging.getLogger(__name__)
+
+OF_A_LAUNCH = (
+    *("job.", "checkpoint.", "metrics.", "profiling.", "comm.", "parallelism.", "compile."),
+    *("activation_checkpoint.", "training.steps", "training.local_batch_size"),
+)
+"""Settings that may change between the launches of one attempt at some steps."""
 
 
 class ResumePlan:
@@ -44,7 +57,8 @@ class ResumePlan:
         )
         if steps or settings.load_step != -1:
             path = store.newest_whole(self.folder, self._candidates(steps), self._damage)
-            self.weights = self.resumed = Checkpoint(path)
+            self.weights = self.resumed = resumed = Checkpoint(path)
+            world.on_first(lambda: check_owner(config, resumed, self._settings_before()))
         elif initial:
             self.weights = self._open(initial)
             if not settings.initial_load_model_only:
@@ -64,6 +78,13 @@ class ResumePlan:
         self.lora = self._open_base(initial) if config.lora.rank else None
         """What a checkpoint records of the adapters and their base."""
         self._check_adapters()
+        own = self.resumed.state.get("run", {}) if self.resumed and self.in_place else {}
+        self.run = {
+            "id": own.get("id") or world.on_first(lambda: uuid.uuid4().hex),
+            "folder": str(run_folder(config).resolve()),
+            "went_back": self._going_back(),
+        }
+        """What a checkpoint records of its run."""
 
     @property
     def position(self) -> Position:
@@ -124,8 +145,7 @@ class ResumePlan:
             if self.weights is not None:
                 log.info("Starting from the weights in %s.", self.weights.path)
             return
-        # A key that is newer than the checkpoint has not changed if it is at its default.
-        before = _without_unset(keys.defaults()) | self._settings_before()
+        before = keys.defaults() | self._settings_before()
         callbacks = state.callbacks.states()
         saved = [callbacks[name] for name in callbacks if name in before["training.callbacks"]]
         parts: list[Stateful] = [state.optimizer, state.skip_policy, state.dispatch, *saved]
@@ -134,9 +154,13 @@ class ResumePlan:
         check_all_read(resumed, prefixes, {key for of_rank in read for key in of_rank})
         log.info("Resuming from %s.", resumed.path)
         warn_of_changed_plugins(state.job, resumed.state.get("plugins", []))
-        now = keys.flatten(state.job.config.model_dump(mode="json", exclude_none=True))
-        if changes := _changes(before, now):
+        if changes := self.changed_settings(state.job):
             log.warning("Changed since that checkpoint: %s.", changes)
+
+    def changed_settings(self, job: Job) -> str:
+        # A key that is newer than the checkpoint has not changed if it is at its default.
+        before = _without_unset(keys.defaults()) | self._settings_before()
+        return _changes(before, keys.flatten(job.config.model_dump(mode="json", exclude_none=True)))
 
     def clear_later_checkpoints(self) -> None:
         """The steps after the one resumed will be saved anew. What is there now is kept aside."""
@@ -156,17 +180,25 @@ class ResumePlan:
                 "lora.rank needs weights to adapt. Set checkpoint.initial_load_path, with "
                 "initial_load_model_only."
             )
-        if self.resumed or self.weights is None:
+        expected, resumed, fingerprint = (self.job.family, self.job.model), self.resumed, None
+        if resumed is not None and resumed.state.get("lora"):
+            path = self.world.on_first(lambda: find_base(resumed, name).path)
+            self.weights = open_model(path, expected)
+            fingerprint = resumed.state["lora"]["base_fingerprint"]
+        elif resumed or self.weights is None:
             self.weights = self._open(name)
         base = self.weights
+        assert base is not None
+        is_local = Path(name).expanduser().exists() or not hub.is_hub_name(name)
         if isinstance(base, Adapted):
             raise UserError(f"{name} holds adapters itself. Export it merged, and adapt that.")
         return {
             "rank": config.lora.rank,
             "scale": lora.scale(config.lora),
             "targets": sorted(config.lora.targets),
-            "base": str(base.path.resolve()) if Path(name).expanduser().exists() else name,
-            "base_fingerprint": self.world.on_first(lambda: base.fingerprint),
+            "base": str(base.path.resolve()) if is_local else name,
+            "base_relative": os.path.relpath(base.path.resolve(), self.folder.resolve()),
+            "base_fingerprint": fingerprint or self.world.on_first(lambda: base.fingerprint),
         }
 
     def _settings_before(self) -> dict[str, Any]:
@@ -181,8 +213,33 @@ class ResumePlan:
             self.damaged.append(checkpoint)
         return problems
 
+    def _going_back(self) -> str | None:
+        """Name a return to an earlier step by that step, and by the settings that it trains with."""
+        config = self.job.requested
+        if config.checkpoint.load_step == -1:
+            return None
+        settings = keys.flatten(config.model_dump(mode="json", exclude_defaults=True))
+        trained = sorted(item for item in settings.items() if not item[0].startswith(OF_A_LAUNCH))
+        digest = hashlib.sha256(repr(trained).encode()).hexdigest()[:16]
+        return f"{config.checkpoint.load_step}/{digest}"
+
+    def _has_gone_back(self, steps: list[int]) -> bool:
+        def recorded() -> set[str | None]:
+            found = set()
+            for step in steps:
+                with contextlib.suppress(UserError):
+                    state = store.read_state(self.folder / f"step-{step}")
+                    found.add(state.get("run", {}).get("went_back"))
+            return found
+
+        asked = None if self.job.config.checkpoint.load_only else self._going_back()
+        return asked is not None and asked in self.world.on_first(recorded)
+
     def _candidates(self, steps: list[int]) -> list[int]:
         settings = self.job.config.checkpoint
+        if settings.enable and self._has_gone_back(steps):
+            log.info("The run has gone back to step %d already, so it goes on.", settings.load_step)
+            return steps
         if settings.load_step != -1 and settings.load_step not in steps:
             raise UserError(
                 f"checkpoint.load_step = {settings.load_step}, but {self.folder} has the steps "
@@ -241,7 +298,8 @@ def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_path(record: dict[str, Any] | None) -> dict[str, Any]:
-    return {f"lora {key}": value for key, value in (record or {}).items() if key != "base"}
+    places = ("base", "base_relative")
+    return {f"lora {key}": value for key, value in (record or {}).items() if key not in places}
 
 
 def _flat_data(identity: dict[str, Any]) -> dict[str, Any]:

@@ -5,15 +5,22 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+from titanlite.checkpoint import base
 from titanlite.checkpoint.stateful import Stateful
-from titanlite.metrics import records
+from titanlite.metrics import earlier, records
 from titanlite.metrics.logger import MetricsLogger
 from titanlite.nn.decoder import meta_decoder
 from titanlite.parallel.mesh import World
 from titanlite.runtime.agreement import check_agreement
 from titanlite.train.announce import announce, warn_of_idle_settings
 from titanlite.train.batches import BatchSource
-from titanlite.train.checkpointer import Checkpointer, check_last_save
+from titanlite.train.checkpointer import (
+    Checkpointer,
+    check_last_save,
+    export_folder,
+    export_last,
+    saves_checkpoints,
+)
 from titanlite.train.compile_default import is_compiled
 from titanlite.train.job import Job
 from titanlite.train.kernel_choice import choice_record
@@ -48,11 +55,9 @@ def start(
     batches = BatchSource(job, world, plan.position.row + max(0, steps - done) * job.batching.rows)
     plan.restore_position(batches)
     check_agreement({f"data ({key})": value for key, value in batches.identity.items()})
+    step_records = records.StepRecords(folder)
     if done >= steps:
-        log.info(
-            f"The run in {folder} is already at step {done}. To go on, raise training.steps. To "
-            "start afresh, change job.dump_folder."
-        )
+        world.on_first(lambda: _finish(job, plan, batches, step_records))
         return None
 
     loaded = meta_decoder(job.model).state_dict() if plan.weights else {}
@@ -66,14 +71,47 @@ def start(
     # A launch that could not compile does not change what later launches try.
     compiled = bool(job.config.compile.enable or (job.compile_is_optional and plan.was_compiled))
     facts = {"lora": plan.lora, "compiled": compiled, "kernels": choice_record(state.job, world)}
-    checkpointer = Checkpointer(job, world, state.model, parts, batches.tokenizer, facts)
+    facts["run"] = plan.run
+    checkpointer = Checkpointer(
+        job, world, state.model, parts, batches.tokenizer, facts, step_records
+    )
     stack.enter_context(checkpointer)
 
-    if checkpointer.enabled:
-        world.on_first(plan.clear_later_checkpoints)
-    if plan.in_place and checkpointer.enabled:
-        world.on_first(lambda: records.rewind(folder, done))
-    else:
-        world.on_first(lambda: records.set_aside(folder, job.config.model_dump()))
-    logger = MetricsLogger(job.config, world, announce(state, batches), done + 1)
+    world.on_first(lambda: _make_way(job, plan, step_records))
+    rates = announce(state, batches, plan.run["id"])
+    logger = MetricsLogger(job.config, world, rates, done + 1, step_records)
     return Trainer(state, batches, checkpointer, stack.enter_context(logger))
+
+
+def _make_way(job: Job, plan: ResumePlan, step_records: records.StepRecords) -> None:
+    """Set aside the checkpoints and records that this launch would write over."""
+    folder = records.run_folder(job.config)
+    if saves_checkpoints(job):
+        plan.clear_later_checkpoints()
+        if plan.lora and plan.weights:
+            base.keep(plan.weights.path, plan.folder)
+    if saves_checkpoints(job) and plan.in_place and plan.resumed:
+        earlier.bring_back(folder)
+        earlier.rewind(folder, plan.position.step)
+        step_records.catch_up(plan.resumed.path)
+    else:
+        earlier.set_aside(folder, job.config.model_dump())
+
+
+def _finish(
+    job: Job, plan: ResumePlan, batches: BatchSource, step_records: records.StepRecords
+) -> None:
+    """Do what an earlier launch left undone after the run's last step."""
+    assert plan.resumed is not None
+    config, folder, last = job.config, records.run_folder(job.config), plan.resumed.path
+    if saves_checkpoints(job) and plan.in_place:
+        earlier.bring_back(folder)
+        step_records.catch_up(last)
+        if config.checkpoint.last_save_in_hf and not export_folder(last).exists():
+            export_last(job, last, batches.tokenizer)
+    if changes := plan.changed_settings(job):
+        log.warning("No step is left, so nothing is trained with these changes: %s.", changes)
+    log.info(
+        f"The run in {folder} is already at step {plan.position.step}. To go on, raise "
+        "training.steps. To start afresh, change job.dump_folder."
+    )

@@ -6,22 +6,30 @@ import torch
 import torch.distributed as dist
 
 from titanlite.data.loader import Batch
+from titanlite.errors import UserError
 from titanlite.train.batches import BatchSource
+from titanlite.train.faults import Faults
 from titanlite.train.state import TrainState
 from titanlite.train.step import inputs
 
 
 @torch.no_grad()
-def validate(state: TrainState, batches: BatchSource) -> dict[str, float]:
+def validate(state: TrainState, batches: BatchSource, faults: Faults) -> dict[str, float]:
+    """Return nothing if some rank cannot read its rows. `faults` then has the reason."""
     world, text = state.world, batches.held_out
     assert text is not None
     size = state.job.config.validation.local_batch_size
     loss = torch.zeros((), dtype=torch.float64, device=world.device)
     tokens = text_bytes = 0
+    unreadable = None
     state.runner.set_training(False)
     for first in range(0, text.rows, size * world.layout.data):
         first += world.data_rank * size
-        part = text.microbatch(range(first, first + size), batches.eos)
+        try:
+            part = text.microbatch(range(first, first + size), batches.eos)
+        except UserError as error:  # Padding keeps this rank in step with the others.
+            part = text.microbatch(range(text.rows, text.rows + size), batches.eos)
+            unreadable = unreadable or error
         summed = Batch([part], rows=1, tokens=1)
         loss += state.runner.evaluate(inputs(state, part, summed, exact_dispatch=True))
         if world.sequence_rank or world.pipeline_rank:
@@ -36,6 +44,9 @@ def validate(state: TrainState, batches: BatchSource) -> dict[str, float]:
     dist.all_reduce(sums)
     nats, all_tokens, all_bytes = sums.tolist()
     world.stopwatch.take()  # This time is not a part of any step.
+    if any(world.gather(unreadable is not None)):
+        faults.share(unreadable)
+        return {}
     result = {"validation_loss": nats / all_tokens}
     if all_bytes:
         result["validation_bits_per_byte"] = nats / math.log(2) / all_bytes

@@ -1,0 +1,51 @@
+"""A file that grows by whole entries, and whose disk may be full for a while."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+
+class AppendedFile:
+    """What cannot be written waits in memory, and goes out with the next entry."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.unwritten = path, bytearray()
+        self.is_failing = False
+        self.whole_bytes: int | None = None
+        """While a write is unfinished, the file's size before it."""
+
+    def append(self, entry: bytes) -> None:
+        self.unwritten += entry
+        if not self.unwritten:
+            return
+        try:
+            self._write()
+        except OSError as error:
+            with contextlib.suppress(OSError):  # The next write tries this again.
+                self._drop_torn_entry()
+            if not self.is_failing:
+                log.warning(
+                    "Cannot write %s: %s. The run goes on, and keeps trying.",
+                    self.path,
+                    error.strerror,
+                )
+            self.is_failing = True
+        else:
+            if self.is_failing:
+                log.info("%s is up to date again.", self.path)
+            self.unwritten, self.whole_bytes, self.is_failing = bytearray(), None, False
+
+    def _write(self) -> None:
+        self._drop_torn_entry()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab") as stream:
+            self.whole_bytes = stream.tell()
+            stream.write(self.unwritten)
+
+    def _drop_torn_entry(self) -> None:
+        is_torn = self.whole_bytes is not None and self.path.is_file()
+        if is_torn and self.path.stat().st_size > (self.whole_bytes or 0):
+            os.truncate(self.path, self.whole_bytes or 0)

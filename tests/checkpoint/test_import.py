@@ -253,3 +253,52 @@ def test_a_wrong_initial_path_or_shape_never_starts_afresh(tmp_path):
         words = [f"--checkpoint.initial_load_path={tmp_path / path}", "--checkpoint.enable"]
         said = command("train", *job(tmp_path / "run", *words, family="llama3"))
         assert said.status == 2 and named in said.err
+
+
+def _tied_by_its_flag(folder, change):
+    """Save an untied model, call it tied, and pass its tensors through `change`."""
+    theirs = random_model("llama", tie_word_embeddings=False)
+    theirs.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = change(load_file(folder / "model.safetensors"))
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return theirs
+
+
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "is_tied"),
+    [
+        pytest.param(lambda t: t, False, id="two matrices"),
+        pytest.param(lambda t: t | {TABLE: t[HEAD].clone()}, True, id="one, twice"),
+        pytest.param(lambda t: {k: v for k, v in t.items() if k != TABLE}, True, id="the head"),
+    ],
+)
+def test_stored_matrices_win_over_the_flag_that_ties_them(tmp_path, change, is_tied):
+    theirs, tokens = _tied_by_its_flag(tmp_path, change), torch.arange(24)[None]
+    if is_tied:
+        theirs.model.embed_tokens.weight = theirs.lm_head.weight
+    ours = load_model(tmp_path)
+    assert ours.config.tie_embeddings == is_tied
+    assert_close(ours(tokens), theirs(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_tied_job_refuses_to_drop_a_stored_head(tmp_path):
+    _tied_by_its_flag(folder := tmp_path / "model", lambda tensors: tensors)
+    words = starting_from(folder, folder, "llama")
+    with pytest.raises(UserError, match=r"Set model\.args\.tie_embeddings = false"):
+        on_ranks(1, initial_load, words)
+    on_ranks(1, initial_load, [*words, "--model.args.tie_embeddings=false"])
+
+
+def test_kimi_k2s_model_type_and_its_equal_betas_are_read(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+    rope |= {"rope_theta": 5e4, "beta_fast": 1.0, "beta_slow": 1.0}
+    theirs, tokens = random_model("deepseek_v3", rope_parameters=rope), torch.arange(24)[None]
+    theirs.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": "kimi_k2"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_close(load_model(tmp_path)(tokens), theirs(tokens).logits, rtol=1e-4, atol=1e-4)

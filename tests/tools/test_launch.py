@@ -72,3 +72,20 @@ def test_a_layout_that_needs_more_ranks_is_refused(tmp_path, key):
     said = command("train", *job(tmp_path / "run", f"--parallelism.{key}=2"))
     assert said.status == 2
     assert f"parallelism.{key} = 2" in said.err
+
+
+@pytest.mark.slow
+def test_a_program_can_run_twice_under_torchrun(tmp_path):
+    runs = [job(tmp_path / name, "--training.steps=1") for name in "ab"]
+    (script := tmp_path / "twice.py").write_text(
+        "import os, time, titanlite\n"
+        f"for words in {runs!r}:\n"
+        "    time.sleep(int(os.environ['RANK']))  # Rank 0 finds the first run's addresses.\n"
+        "    titanlite.run(titanlite.load_config(None, [*words, '--comm.init_timeout_seconds=60']))\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    words = [*torchrun, "--local-addr=127.0.0.1", script]
+    done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert done.stdout.count("Training is complete") == 2

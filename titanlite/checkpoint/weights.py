@@ -1,5 +1,6 @@
 """Weights in our format, Hugging Face's or torchtitan's, read under our names."""
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 Locate = Callable[[Tensor], tuple[Tensor, Region]]
 BALANCING_BIAS = "moe.router.expert_bias"
+EMBEDDINGS, HEAD = "tok_embeddings.weight", "output.weight"
 # transformers 5 holds a layer's experts as we do, and saves them so with save_original_format off.
 FUSED_EXPERT_RULES = [
     Rule("layers.*.moe.experts.w13", "model.layers.*.mlp.experts.gate_up_proj"),
@@ -76,12 +78,38 @@ class WeightSource:
             return torch.zeros([s.stop - s.start for s in region])
         return from_theirs(rule, self.tensors, shape, region)
 
+    def has_own_head(self) -> bool:
+        """Whether an output matrix is stored that is not just a copy of the embeddings."""
+        table, head = self._stored_as(EMBEDDINGS), self._stored_as(HEAD)
+        shapes = self.tensors.shapes
+        if head not in shapes or table not in shapes or head == table:
+            return False
+        if shapes[head] != shapes[table] or len(shapes[head]) != 2:
+            return True
+        rows, columns = shapes[head]
+        parts = (
+            (slice(at, min(at + 4096, rows)), slice(0, columns)) for at in range(0, rows, 4096)
+        )
+        read = self.tensors.read
+        return any(not torch.equal(read(head, at).float(), read(table, at).float()) for at in parts)
+
+    def _stored_as(self, name: str) -> str:
+        with contextlib.suppress(UserError):  # A user's tied family need not name an output matrix.
+            if rule := self.rule(name):
+                return rule.theirs[0]
+        return ""
+
     def check(self, wanted: Mapping[str, Tensor]) -> None:
         expected: dict[str, tuple[int, ...]] = {}
         for name, tensor in wanted.items():
             if rule := self.rule(name):
                 expected |= their_shapes(rule, tuple(tensor.shape))
         check_shapes(expected, self.tensors, self.path)
+        if EMBEDDINGS in wanted and HEAD not in wanted and self.has_own_head():
+            raise UserError(
+                f"{self.path} holds an output matrix that differs from its embeddings, and the "
+                "model ties the two, which would drop it. Set model.args.tie_embeddings = false."
+            )
         other_state = ("optimizer", "callbacks.", "lr_scheduler.", "dataloader.", "train_state.")
         buffers = ("freqs_cis", "inv_freq", "tokens_per_expert")
         unused = [
@@ -142,8 +170,20 @@ class HuggingFace(WeightSource):
         family, config = read_hf_config(path)
         super().__init__(path, family.name, config)
         self.tensors = HfTensors(path)
+        if config.tie_embeddings and self.has_own_head():
+            log.warning(
+                "%s says that it ties its embeddings, but holds two different matrices. Both are kept.",
+                path,
+            )
+            self.config = config.model_copy(update={"tie_embeddings": False})
 
     def rule(self, name: str) -> Rule | None:
+        if name == EMBEDDINGS and self.config.tie_embeddings:
+            # The one matrix may be stored under either of its names.
+            rules = [find_rule(self.family.rules, each) for each in (EMBEDDINGS, HEAD)]
+            stored = [rule for rule in rules if rule and rule.theirs[0] in self.tensors.shapes]
+            if stored:
+                return stored[0]
         fused = find_rule(FUSED_EXPERT_RULES, name)
         rule = hf_rule(self.family, self.config, name)
         if rule and fused and "#" in rule.theirs[0] and fused.theirs[0] in self.tensors.shapes:

@@ -131,6 +131,8 @@ def read_text(file: Path) -> str:
 def read_json(file: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(file))
+    except RecursionError:
+        raise UserError(f"{file}: its brackets are nested too deeply. Check the file.") from None
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     if not isinstance(value, dict):
@@ -159,6 +161,8 @@ def _read_toml(file: Path) -> dict[str, Any]:
     FILES_READ.add(file.resolve())
     try:
         return tomllib.loads(text)
+    except RecursionError:
+        raise UserError(f"{file}: its brackets are nested too deeply. Check the file.") from None
     except tomllib.TOMLDecodeError as error:
         remedy = "Text needs quotes, and true and false are lower case."
         if place := re.search(r"line (\d+), column (\d+)", str(error)):
@@ -243,7 +247,9 @@ def _foreign_problems(settings: dict[str, Setting]) -> Iterator[str]:
                 yield f"{_quote(setting)}: titanlite does not have this feature. {remedy}."
         elif key not in HINTS and not _is_ours(key):
             known = [*keys.fields(), *HINTS, *LACKING]
-            moved = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+            last = key.rpartition(".")[2]
+            moved = [k for k in known if k.rpartition(".")[2] == last]
+            moved = moved or [k for k in keys.fields() if f".{last}_" in k]
             hint = f" Did you mean {moved[0]}?" if len(moved) == 1 else did_you_mean(key, known)
             hint = hint or " docs/config.md lists the keys."
             sections = {k.partition(".")[0] for k in known}

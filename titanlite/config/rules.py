@@ -1,5 +1,6 @@
 """Checks that span several keys: combinations that conflict, and keys that do nothing."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from titanlite import plugins
@@ -34,6 +35,8 @@ def conflicts(config: Config) -> Iterator[str]:
             yield f"{key} = 0: it should be positive, or -1 to have it worked out."
     for key, value in flat.items():
         is_ours = key.partition(".")[0] in Config.model_fields
+        if isinstance(value, str) and re.search(r"[\ud800-\udfff]", value):
+            yield f"{key} is not UTF-8, so the run could not record it. Use another name."
         if value == "" and is_ours and key != "job.description":
             yield f"{key} is empty. Give it a value, or remove it."
     paths = [(key, flat[key]) for key in PATHS]

@@ -24,6 +24,8 @@ from titanlite.errors import UserError
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 PositiveOrAuto = Annotated[int, Field(ge=-1)]
+RowLength = Annotated[int, Field(gt=0, le=2**27)]
+Seconds = Annotated[int, Field(gt=0, le=10**9)]
 Converter = Literal[
     "quantize.linear.float8",
     "quantize.linear.mx",
@@ -156,9 +158,9 @@ class Training(Section):
     """Rows in one forward pass on one rank."""
     global_batch_size: PositiveOrAuto = -1
     """Rows in one step, reached by accumulation. -1 is one local batch per data-parallel rank."""
-    seq_len: PositiveInt = 2048
+    seq_len: RowLength = 2048
     """Tokens in a row."""
-    steps: PositiveInt = 10000
+    steps: Annotated[int, Field(gt=0, le=10**15)] = 10000
     """The step to train up to."""
     max_norm: PositiveFloat = 1.0
     """Gradients are clipped to this global norm."""
@@ -350,7 +352,7 @@ class Validation(Section):
     """As training.dataset_path."""
     local_batch_size: PositiveInt = 8
     """Rows in one forward pass on one rank."""
-    seq_len: PositiveInt = 2048
+    seq_len: RowLength = 2048
     """Tokens in a row."""
     freq: PositiveInt = 10
     """Steps between validations. There is also one after the first step and the last."""
@@ -393,10 +395,10 @@ class Profiling(Section):
 class Comm(Section):
     mode: Literal["default", "fake_backend"] = "default"
     """With fake_backend, torchtitan's dry run, print the job's plan instead of training."""
-    init_timeout_seconds: PositiveInt = 300
+    init_timeout_seconds: Seconds = 300
     """How long ranks wait for each other until the first step is done. A step that compiles gets
     more."""
-    train_timeout_seconds: PositiveInt = 100
+    train_timeout_seconds: Seconds = 100
     """How long ranks wait for each other in later steps."""
 
 

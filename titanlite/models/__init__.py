@@ -9,7 +9,7 @@ from titanlite import hub, plugins
 from titanlite.config import keys
 from titanlite.config.load import explain, read_json
 from titanlite.config.schema import Config, Model
-from titanlite.errors import UserError, did_you_mean
+from titanlite.errors import UserError, did_you_mean, gist
 from titanlite.models import deepseek_v3, gpt_oss, hf, llama3, qwen3
 from titanlite.models.family import Family, Json
 from titanlite.nn.config import ModelConfig
@@ -70,11 +70,16 @@ def _settings_of_parts(model: ModelConfig, config: Config) -> dict[str, Json]:
     return {name: getattr(config, name).model_dump(mode="json") for name in sections}
 
 
+SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
+
+
 def read_hf_config(path: Path) -> tuple[Family, ModelConfig]:
     """Read a Hugging Face config.json, or the one in a folder."""
     file = path / "config.json" if path.is_dir() else path
     config = read_json(file)
     known = {kind: family for family in FAMILIES.values() for kind in family.model_types}
+    if (kind := str(config.get("model_type"))) not in known:
+        config["model_type"] = SAME_MODEL_AS.get(kind, config.get("model_type"))
     family = known.get(str(config.get("model_type")))
     if family is None:
         raise UserError(
@@ -85,6 +90,10 @@ def read_hf_config(path: Path) -> tuple[Family, ModelConfig]:
         return family, make_model_config(family.from_hf(config), "")
     except KeyError as error:
         raise UserError(f"{file} has no {error}. Add it.") from None
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UserError(
+            f"{file} has a value of the wrong kind ({gist(error)}). Compare it with the published one."
+        ) from None
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
 

@@ -115,7 +115,10 @@ def write(model: ModelConfig, keys: Mapping[str, str], architecture: str, model_
 
 def _read_rope(config: Json) -> Json:
     rope: Json = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    if not isinstance(given := config.get(key) or {}, dict):
+        raise UserError(f"{key} is {given!r}. It should be an object with a rope_type, or null.")
+    rope |= given
     rope["rope_type"] = kind = str(rope.get("rope_type") or rope.get("type") or "default")
     require(rope, "rope_type", "default", "llama3", "yarn")
     require(config | rope, "partial_rotary_factor", 1)

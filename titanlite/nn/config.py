@@ -28,7 +28,7 @@ class ModelConfig(Section):
     """Rows of the embedding. At least the tokenizer's size."""
     dim: PositiveInt
     """Width of the residual stream."""
-    n_layers: PositiveInt
+    n_layers: Annotated[int, Field(gt=0, le=10_000)]
     """Number of blocks."""
     hidden_dim: NonNegativeInt = 0
     """Width of a dense feed-forward."""
@@ -271,8 +271,8 @@ class ModelConfig(Section):
                 for key in ("mixers", "feed_forwards", "layer_types")
             ),
             (
-                self.low_freq_factor < self.high_freq_factor and self.beta_slow < self.beta_fast,
-                "low_freq_factor and beta_slow should be below high_freq_factor and beta_fast",
+                self.low_freq_factor < self.high_freq_factor and self.beta_slow <= self.beta_fast,
+                "low_freq_factor should be below high_freq_factor, and beta_slow at most beta_fast",
             ),
         ]
         if self.moe_layers:

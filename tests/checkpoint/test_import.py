@@ -21,6 +21,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import command, job
 from titanlite import load_config, load_model
 from titanlite.checkpoint.hf_files import HfTensors
+from titanlite.checkpoint.weights import WeightSource
 from titanlite.errors import UserError
 from titanlite.train.resume import ResumePlan
 
@@ -292,6 +293,19 @@ def test_a_tied_job_refuses_to_drop_a_stored_head(tmp_path):
     with pytest.raises(UserError, match=r"Set model\.args\.tie_embeddings = false"):
         on_ranks(1, initial_load, words)
     on_ranks(1, initial_load, [*words, "--model.args.tie_embeddings=false"])
+
+
+def test_adapters_that_were_trained_tied_on_two_matrices_still_open_and_resume(tmp_path):
+    _tied_by_its_flag(folder := tmp_path / "model", lambda tensors: tensors)
+    tokens, more = torch.arange(24)[None], ["--lora.rank=2", "--model.hf_assets_path=bytes"]
+    (text := tmp_path / "text.txt").write_text("Some words to train on. " * 20)
+    more += [f"--training.dataset_path={text}", "--training.seq_len=16", "--validation.no-enable"]
+    words = ["train", *starting_from(folder, folder, "llama"), *more, "--job.sample_prompt=None"]
+    with mock.patch.object(WeightSource, "has_own_head", return_value=False):  # As first released.
+        assert command(*words, "--training.steps=1").status == 0
+        expected = load_model(f"{folder}-run")(tokens)
+    assert torch.equal(load_model(f"{folder}-run")(tokens), expected)
+    assert "Resuming from" in command(*words, "--training.steps=2").out
 
 
 def test_kimi_k2s_model_type_and_its_equal_betas_are_read(tmp_path):

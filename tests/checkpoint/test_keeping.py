@@ -76,6 +76,43 @@ def test_a_flag_does_not_stay_in_the_config_that_a_run_is_launched_from(half):
     assert "Training is complete" in succeed(words).out
 
 
+def test_an_edit_of_the_resolved_config_is_kept_too(half):
+    for name, steps in (("config.toml", 5), ("config.resolved.toml", 6)):
+        (half / name).write_text("# my notes\n" + (half / name).read_text())
+        succeed(saving(half, steps=steps))
+    assert (half / "config.edited-1.toml").read_text().startswith("# my notes")
+
+
+def test_a_replay_asked_for_in_the_runs_own_config_loses_no_record(half, unbroken):
+    succeed(saving(half, steps=5))
+    own = (half / "config.toml").read_text()
+    (half / "config.toml").write_text(own.replace("load_only = false", "load_only = true"))
+    succeed(["train", half / "config.toml", "--checkpoint.load_step=2"])
+    (half / "config.toml").write_text(own)
+    succeed(saving(half, steps=6))
+    assert_same_run(half, unbroken, 6)
+
+
+def test_going_back_sets_a_later_export_aside(tmp_path):
+    words = saving(tmp_path / "run", "--moe.bias_update_rate=0")
+    succeed([*words, "--checkpoint.last_save_in_hf"])
+    succeed([*words, "--checkpoint.load_step=2"])
+    assert names(tmp_path / "run") == [
+        "step-2",
+        "step-4",
+        "step-4-hf.superseded",
+        "step-4.superseded",
+    ]
+
+
+def test_the_linked_base_is_that_of_the_launch_that_saved(half, tmp_path):
+    for step in (2, 4):
+        shutil.rmtree(tmp_path / "lora/checkpoint/step-1", ignore_errors=True)
+        base = f"--checkpoint.initial_load_path={half}/checkpoint/step-{step}"
+        succeed(saving(tmp_path / "lora", "--lora.rank=4", base, steps=1))
+    assert store.read_state(tmp_path / "lora/checkpoint/base")["position"]["step"] == 4
+
+
 def test_the_same_command_retries_a_failed_export(tmp_path):
     words = saving(tmp_path / "run", "--checkpoint.last_save_in_hf", "--moe.bias_update_rate=0")
     with mock.patch.object(checkpointer, "export", side_effect=UserError("the disk is full")):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +21,7 @@ from titanlite.errors import UserError
 from titanlite.metrics.appended import AppendedFile
 from titanlite.runtime.signals import stop_signals
 from titanlite.train.callbacks import Callbacks
+from titanlite.train.faults import Faults
 
 FULL = OSError(errno.ENOSPC, "No space left on device")
 STEPS = 6
@@ -157,3 +159,11 @@ def test_a_hangup_stops_a_run_unless_it_is_ignored():
         assert signal.SIGHUP in stop_signals()
     finally:
         signal.signal(signal.SIGHUP, before)
+
+
+def test_a_failed_rank_does_not_wait_for_ever_for_ranks_that_wait_for_it():
+    never = threading.Event()
+    world = mock.Mock(gather=lambda _: never.wait() and [])
+    with pytest.raises(KeyError), Faults(world, patience_s=0.01).catching():
+        raise KeyError("a callback's bug")
+    never.set()

@@ -64,6 +64,7 @@ class Adapted(WeightSource):
 
 
 def from_checkpoint(checkpoint: Checkpoint, base: WeightSource) -> Adapted:
+    base.was_adapted = True
     tensors, lora = checkpoint.tensors, checkpoint.state["lora"]
     own = {
         name.removeprefix("model."): tensors.read(name, tuple(slice(0, size) for size in shape))

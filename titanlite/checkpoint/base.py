@@ -40,11 +40,20 @@ def _with_step(name: str, step: str) -> list[str]:
     return [*(str(state.parent) for state in found), name]
 
 
+def _checksums(checkpoint: Path) -> bytes | None:
+    file = checkpoint / store.CHECKSUMS
+    return file.read_bytes() if file.exists() else None
+
+
 def keep(base: Path, folder: Path) -> None:
     """Link a checkpoint's files into `folder`, since its own run deletes it in time."""
     target, partial = folder / KEPT, folder / f".{KEPT}.partial"
-    if not store.is_ours(base) or target.exists():
+    if not store.is_ours(base):
         return
+    if target.exists():
+        if _checksums(target) == _checksums(base):
+            return
+        store.set_aside(target, "superseded")  # A launch on another base left it.
     shutil.rmtree(partial, ignore_errors=True)
     try:
         shutil.copytree(base, partial, copy_function=os.link)

@@ -44,6 +44,8 @@ class WeightSource:
     """The sequence length that the model was trained on, if that is known."""
     seed = 0
     """The seed of the run, for buffers that are not saved."""
+    was_adapted = False
+    """Adapters were trained on it. If their model is tied, a head of its own was never used."""
 
     def __init__(self, path: Path, family_name: str, config: ModelConfig) -> None:
         self.path, self.family_name, self.config = path, family_name, config
@@ -105,7 +107,8 @@ class WeightSource:
             if rule := self.rule(name):
                 expected |= their_shapes(rule, tuple(tensor.shape))
         check_shapes(expected, self.tensors, self.path)
-        if EMBEDDINGS in wanted and HEAD not in wanted and self.has_own_head():
+        is_tied = EMBEDDINGS in wanted and HEAD not in wanted
+        if is_tied and not self.was_adapted and self.has_own_head():
             raise UserError(
                 f"{self.path} holds an output matrix that differs from its embeddings, and the "
                 "model ties the two, which would drop it. Set model.args.tie_embeddings = false."

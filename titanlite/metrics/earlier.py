@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from titanlite.config import keys
+from titanlite.config.load import read_json
 from titanlite.errors import UserError
 from titanlite.files import flush
 from titanlite.metrics import records
@@ -74,6 +75,8 @@ def bring_back(folder: Path) -> None:
     if _is_load_only(folder) and (saving := records_of_checkpoints(folder)) != folder:
         set_aside(folder, _read_config(folder))
         with _moving(folder):
+            if (folder / CONFIG).exists() and records.config_file(saving).exists():
+                records.config_file(saving).rename(folder / RESOLVED_CONFIG)
             for path in saving.iterdir():
                 if not (folder / path.name).exists():
                     path.rename(folder / path.name)
@@ -112,7 +115,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _is_load_only(folder: Path) -> bool:
-    try:
+    with contextlib.suppress(UserError, KeyError):
+        return bool(read_json(folder / RUN)["load_only"])
+    try:  # The first release said it only in the config.
         return bool(_read_config(folder)["checkpoint"]["load_only"])
     except (OSError, ValueError, KeyError):
         return False

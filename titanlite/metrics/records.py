@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import logging
 import math
@@ -83,10 +84,14 @@ def has_users_config(folder: Path) -> bool:
         return False
     if file.resolve() in FILES_READ or (folder / RESOLVED_CONFIG).exists():
         return True
+    return not _is_as_written(file)
+
+
+def _is_as_written(file: Path) -> bool:
+    """The first release recorded no checksum, so its config may have been edited."""
     with contextlib.suppress(UserError):
-        # The first release recorded no checksum, so its file may have been edited.
-        return read_json(folder / RUN).get("config_sha256") != sha256(file)
-    return True
+        return read_json(file.with_name(RUN)).get("config_sha256") == sha256(file)
+    return False
 
 
 def step_of(line: bytes) -> int:
@@ -143,7 +148,12 @@ def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
         log.info("%s is left as it is, and the resolved config is in %s.", folder / CONFIG, name)
     run = {"format_version": FORMAT_VERSION, "versions": versions(), **facts}
     run["config_sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    run["load_only"] = config.checkpoint.load_only
     try:
+        if (folder / name).exists() and not _is_as_written(folder / name):
+            free = (folder / f"config.edited-{n}.toml" for n in itertools.count(1))
+            kept = (folder / name).rename(next(file for file in free if not file.exists()))
+            log.warning("%s was edited, and is now %s.", folder / name, kept.name)
         write_atomically(folder / name, text)
         write_atomically(folder / RUN, json.dumps(run, indent=2) + "\n")
         if config.job.save_config_file:

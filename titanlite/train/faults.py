@@ -1,6 +1,7 @@
 """Errors between steps. The state is whole then, so all ranks save before they raise one."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 from titanlite.errors import RunFailure, UserError, gist
@@ -10,8 +11,8 @@ from titanlite.parallel.mesh import World
 class Faults:
     """Every rank makes the same calls, and so learns of an error on any of them."""
 
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, world: World, patience_s: float) -> None:
+        self.world, self.patience_s = world, patience_s
         self.first: Exception | None = None
 
     def share(self, error: Exception | None) -> None:
@@ -26,7 +27,12 @@ class Faults:
         try:
             yield
         except Exception as error:
-            self.share(error)
+            # The others may be in a collective that this rank has left, and never come to save.
+            sharing = threading.Thread(target=self.share, args=[error], daemon=True)
+            sharing.start()
+            sharing.join(self.patience_s)
+            if sharing.is_alive() or self.first is None:
+                raise
         else:
             self.share(None)
 

@@ -90,7 +90,7 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
             if stats.skipped:
                 log.warning("Step %d is skipped: %s.", step, stats.skipped)
             extra = {"lr": lr, "tokens": batches.position.tokens, "data_s": data_s}
-            faults = Faults(world)
+            faults = Faults(world, config.comm.train_timeout_seconds)
             if stats.notes["stop"].max() == signals.FAULT:
                 faults.share(upcoming.error)
             extra |= _validate_if_due(trainer, step, faults)

@@ -23,7 +23,7 @@ from titanlite.nn.decoder import Decoder
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import locate
 from titanlite.train.batches import BatchSource, Position
-from titanlite.train.checkpointer import changes_under_lora
+from titanlite.train.checkpointer import changes_under_lora, export_folder
 from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
 from titanlite.train.state import TrainState
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 OF_A_LAUNCH = (
     *("job.", "checkpoint.", "metrics.", "profiling.", "comm.", "parallelism.", "compile."),
     *("activation_checkpoint.", "training.steps", "training.local_batch_size"),
+    *("validation.", "kernels.", "training.gc_freq", "training.data_cache"),
+    *("training.workspace_mib", "training.enable_cpu_offload"),
 )
 """Settings that may change between the launches of one attempt at some steps."""
 
@@ -169,6 +171,8 @@ class ResumePlan:
                 path = self.folder / f"step-{step}"
                 moved = store.set_aside(path, "damaged" if path in self.damaged else "superseded")
                 log.warning("%s is now %s.", path, moved.name)
+                if export_folder(path).exists():
+                    store.set_aside(export_folder(path), "superseded")
 
     def _open(self, name: str) -> WeightSource:
         return open_model(find_model(name, self._damage), (self.job.family, self.job.model))
@@ -181,14 +185,17 @@ class ResumePlan:
                 "initial_load_model_only."
             )
         expected, resumed, fingerprint = (self.job.family, self.job.model), self.resumed, None
-        if resumed is not None and resumed.state.get("lora"):
+        record = resumed.state.get("lora") if resumed else None
+        # Each node fetches a base on the Hub into a cache of its own.
+        if resumed and record and not (record["base"] == name and hub.is_hub_name(name)):
             path = self.world.on_first(lambda: find_base(resumed, name).path)
             self.weights = open_model(path, expected)
-            fingerprint = resumed.state["lora"]["base_fingerprint"]
+            fingerprint = record["base_fingerprint"]
         elif resumed or self.weights is None:
             self.weights = self._open(name)
         base = self.weights
         assert base is not None
+        base.was_adapted = bool(record)
         is_local = Path(name).expanduser().exists() or not hub.is_hub_name(name)
         if isinstance(base, Adapted):
             raise UserError(f"{name} holds adapters itself. Export it merged, and adapt that.")
@@ -229,6 +236,8 @@ class ResumePlan:
             for step in steps:
                 with contextlib.suppress(UserError):
                     state = store.read_state(self.folder / f"step-{step}")
+                    if state["model_only"] and step < self.job.config.training.steps:
+                        return set()  # Nothing can go on from there but by going back.
                     found.add(state.get("run", {}).get("went_back"))
             return found
 

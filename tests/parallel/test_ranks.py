@@ -12,6 +12,7 @@ import torch.distributed as dist
 from tests.support.jobs import metrics
 from tests.support.ranks import on_ranks
 from tests.support.runs import TEXT, command, job, train
+from titanlite.data.loader import Upcoming
 from titanlite.nn.attention import GroupedQueryAttention
 from titanlite.nn.decoder import Output
 from titanlite.runtime.process_group import RankInfo, slurm_address
@@ -87,7 +88,7 @@ def train_with_rank_1_slow(run, slow_parts, *more):
 
     def on_demand(read, steps, pin):
         """Reading ahead would hide a slow loader behind a step that happens to take longer."""
-        return contextlib.nullcontext(map(read, steps))
+        return contextlib.nullcontext(Upcoming((read(step), None) for step in steps))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch("titanlite.train.loop.prefetched", on_demand))
@@ -105,8 +106,8 @@ def train_with_rank_1_slow(run, slow_parts, *more):
     ],
 )
 def test_metrics_name_the_slowest_rank(run, part, experts):
-    on_ranks(2, train_with_rank_1_slow, run, [part], degree(experts), "--training.steps=2")
-    line = metrics(run)[-1]
+    on_ranks(2, train_with_rank_1_slow, run, [part], degree(experts), "--training.steps=3")
+    line = metrics(run)[1]  # Each step waits for the next one's rows, so the last reads none.
     assert line["slowest_rank"] == 1 and line["slowest_rank_lag_s"] > 0
 
 

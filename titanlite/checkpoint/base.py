@@ -17,7 +17,7 @@ KEPT = "base"
 
 
 def places(adapters: Checkpoint, named: str | None) -> Iterator[str]:
-    """Yield where to look for the base. A name other than the run's own is the only place."""
+    """Yield where to look for the base. If the user has named a new place, look only there."""
     record = adapters.state["lora"]
     settings = tomllib.loads(read_text(adapters.path / "config.toml"))["checkpoint"]
     configured = settings.get("initial_load_path")

@@ -90,7 +90,7 @@ def find_base(adapters: Checkpoint, named: str | None) -> WeightSource:
             [
                 f"the adapters in {adapters.path} need their base, which was {record['base']}.",
                 *(seen.values() or [f"{named or 'It'} is not there."]),
-                "Name its place with --base, or to train with checkpoint.initial_load_path.",
+                "Name its place with --base. To train, name it in checkpoint.initial_load_path.",
             ]
         )
     )

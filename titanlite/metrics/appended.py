@@ -19,6 +19,9 @@ class AppendedFile:
 
     def append(self, entry: bytes) -> None:
         self.unwritten += entry
+        self.write_what_waits()
+
+    def write_what_waits(self) -> None:
         if not self.unwritten:
             return
         try:

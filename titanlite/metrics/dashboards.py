@@ -30,7 +30,7 @@ class TensorBoard:
         self._add(step=step, summary={"value": values})
 
     def close(self) -> None:
-        self.file.append(b"")
+        self.file.write_what_waits()
 
     def _add(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

@@ -111,7 +111,7 @@ class StepRecords:
     def unwritten(self) -> dict[str, str]:
         """Return the lines that still wait, by the names under which a checkpoint holds them."""
         for file in self.files.values():
-            file.append(b"")
+            file.write_what_waits()
         waiting = {name: file.unwritten for name, file in self.files.items() if file.unwritten}
         return {f"unwritten/{name}": lines.decode() for name, lines in waiting.items()}
 

@@ -77,7 +77,7 @@ class GroupedQueryAttention(Mixer):
         q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in (q, k, v))
         q = context.rotate(self.q_norm(q))
         k = context.rotate(self.k_norm(k))
-        v = v.contiguous()  # As a view, v would keep q and k alive as they were before.
+        v = v.contiguous()  # As a view, v would keep the whole merged projection alive.
         return self.wo(self.attend(q, k, v, context, self.sinks).flatten(2))
 
     def flops_per_token(self, seq_len: int) -> int:

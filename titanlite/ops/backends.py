@@ -63,7 +63,7 @@ class Backend:
     is_deterministic: bool = True
     """Whether its backward always adds in the same order."""
     could_win: Callable[[Target], bool] = lambda on: False
-    """Whether start-up times it against the op's others of which this is true."""
+    """Whether it may be the fastest on a target. Start-up times those that may."""
 
 
 def _suits_flash_3(on: Target) -> bool:
@@ -170,7 +170,7 @@ class Kernels:
     saves_memory: bool = False
     """Keep less for backward, and move more. Exact dispatch needs the room for uneven loads."""
     experts_may_use_more: bool = False
-    """Whether the experts' blocks may be larger than `workspace`, which was left to us."""
+    """Whether the experts' blocks may be larger than `workspace`, because the config sets none."""
 
     @property
     def workspace_of_experts(self) -> int:

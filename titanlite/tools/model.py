@@ -16,7 +16,7 @@ from titanlite.ops.devices import use_gpu
 def open_source(
     model: str | os.PathLike[str], base: str | os.PathLike[str] | None = None
 ) -> WeightSource:
-    source = open_model(find_model(os.fspath(model)), base=(base and os.fspath(base)) or None)
+    source = open_model(find_model(os.fspath(model)), base=os.fspath(base) if base else None)
     if base and not isinstance(source, Adapted):
         raise UserError(f"{model} has no LoRA adapters, so it needs no base. Leave that out.")
     return source

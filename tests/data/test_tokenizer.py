@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import tiktoken
 import tokenizers
+import transformers
 from huggingface_hub import hf_hub_download
 
 from tests.data.corpora import TEXTS, jsonl, opened_ids, run_prepare, shard_ids, write
 from titanlite.data import pieces
 from titanlite.data.tokenizer import load_tokenizer
+from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
 
 PLAIN = [text.replace("<|endoftext|>", "") for text in TEXTS]
@@ -101,3 +103,16 @@ def test_a_named_encoding_keeps_its_own_pattern(monkeypatch):
 def test_a_bad_tokenizer_is_named(tmp_path, name, data, why):
     with pytest.raises(UserError, match=f"{tmp_path}.*{why}"):
         load_tokenizer(str(write(tmp_path / name, data).parent))
+
+
+def test_exported_settings_are_spelled_as_transformers_4_reads_them(tmp_path):
+    own = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=own, eos_token="</s>", extra_special_tokens=["<x>"]
+    ).save_pretrained(tmp_path)
+    for name in ("bytes", str(tmp_path)):
+        settings = json.loads(hugging_face_files(load_tokenizer(name))["tokenizer_config.json"])
+        assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+        assert settings["model_input_names"] == ["input_ids", "attention_mask"]
+        assert "extra_special_tokens" not in settings
+    assert settings["additional_special_tokens"] == ["<x>"]

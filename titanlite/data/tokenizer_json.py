@@ -1,6 +1,7 @@
 """Converts any of our tokenizers to the files that transformers reads."""
 
 import json
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
@@ -9,20 +10,33 @@ from titanlite.data.tokenizer import Tiktoken, Tokenizer
 
 
 def hugging_face_files(tokenizer: Tokenizer) -> dict[str, str]:
-    if not isinstance(tokenizer, Tiktoken):
-        return tokenizer.files()
-    names = {rank: name for name, rank in tokenizer.specials.items()}
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": None if tokenizer.bos is None else names[tokenizer.bos],
-        "eos_token": names[tokenizer.eos],
-        "clean_up_tokenization_spaces": False,
-    }
-    converted = {
-        "tokenizer.json": _as_bpe(tokenizer).to_str(),
-        "tokenizer_config.json": json.dumps(settings, indent=2),
-    }
-    return tokenizer.files() | converted
+    files = tokenizer.files()
+    if isinstance(tokenizer, Tiktoken):
+        names = {rank: name for name, rank in tokenizer.specials.items()}
+        settings = {
+            "bos_token": None if tokenizer.bos is None else names[tokenizer.bos],
+            "eos_token": names[tokenizer.eos],
+            "clean_up_tokenization_spaces": False,
+        }
+        files["tokenizer.json"] = _as_bpe(tokenizer).to_str()
+    else:
+        settings = json.loads(files["tokenizer_config.json"])
+    return files | {"tokenizer_config.json": json.dumps(_portable(settings), indent=2)}
+
+
+def _portable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Spell the settings in the way that both transformers 4.57 and 5 read."""
+    # By default 4.57 also returns token_type_ids, which `generate` refuses.
+    settings = settings | {"model_input_names": ["input_ids", "attention_mask"]}
+    names_code = settings.pop("auto_map", None)  # An export holds no Python.
+    if names_code or settings.get("tokenizer_class") in (None, "TokenizersBackend"):
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        listed = settings.pop("extra_special_tokens")
+        settings["additional_special_tokens"] = listed or settings.get(
+            "additional_special_tokens", []
+        )
+    return settings
 
 
 def _as_bpe(tokenizer: Tiktoken) -> tokenizers.Tokenizer:

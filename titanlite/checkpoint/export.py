@@ -13,14 +13,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from titanlite.checkpoint.adapted import PEFT_CONFIG
 from titanlite.checkpoint.convert import to_theirs
 from titanlite.checkpoint.hf_files import INDEX
+from titanlite.checkpoint.metadata import GENERATION_CONFIG, read_metadata
 from titanlite.checkpoint.weights import BALANCING_BIAS, WeightSource, hf_rule
+from titanlite.data.chat_template import TEMPLATE_FILE, ChatTemplate
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
 from titanlite.files import flush
 from titanlite.models import make_model_config
+from titanlite.models.engines import engine_warnings
 from titanlite.models.family import Family, Json
 from titanlite.nn.config import ModelConfig
 from titanlite.nn.decoder import meta_decoder
@@ -31,6 +35,7 @@ log = logging.getLogger(__name__)
 # A file is gathered in memory, so it is a small part of the model, within these bounds.
 MIN_FILE_BYTES, MAX_FILE_BYTES, FILES = 2**24, 2**32, 32
 PARTIAL = ".partial"
+CONFIGS = ("config.json", PEFT_CONFIG)
 
 
 def hf_config(family: Family, model: ModelConfig) -> Json:
@@ -60,18 +65,35 @@ def export(
             "The model was trained with documents masked from each other. config.json has no key "
             "for that."
         )
-    dtype_name = str(dtype).removeprefix("torch.")
-    config |= {"dtype": dtype_name, "torch_dtype": dtype_name}
-    texts = {}
+    metadata = read_metadata(source)
     if tokenizer is not None:
-        config |= {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
-        texts = hugging_face_files(tokenizer)
-    texts["config.json"] = json.dumps(config, indent=2) + "\n"
+        metadata = metadata.with_missing_ids(tokenizer)
+    dtype_name = str(dtype).removeprefix("torch.")
+    config = metadata.added_to(config) | {"dtype": dtype_name, "torch_dtype": dtype_name}
+    texts = _tokenizer_files(tokenizer, metadata.chat_template) | {"config.json": _as_text(config)}
+    if metadata.generation is not None:
+        texts[GENERATION_CONFIG] = _as_text(metadata.generation)
 
     with new_folder(out) as folder:
         _write_weights(source, folder, dtype)
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
+    for warning in engine_warnings(source.config, config):
+        log.warning(warning)
+
+
+def _tokenizer_files(tokenizer: Tokenizer | None, template: ChatTemplate | None) -> dict[str, str]:
+    """The tokenizer's own chat template wins over `template`, which came with the weights."""
+    texts = hugging_face_files(tokenizer) if tokenizer else {}
+    if texts:
+        settings = json.loads(texts["tokenizer_config.json"])
+        if template := settings.get("chat_template") or template:
+            texts["tokenizer_config.json"] = _as_text(settings | {"chat_template": template})
+    return texts | ({TEMPLATE_FILE: template} if isinstance(template, str) else {})
+
+
+def _as_text(settings: Json) -> str:
+    return json.dumps(settings, indent=2) + "\n"
 
 
 @contextlib.contextmanager
@@ -90,7 +112,7 @@ def new_folder(out: Path) -> Iterator[Path]:
         for file in partial.iterdir():
             flush(file)
         if is_kept:  # A reader looks for the config first, so that comes last.
-            for file in sorted(partial.iterdir(), key=lambda file: "config" in file.name):
+            for file in sorted(partial.iterdir(), key=lambda file: file.name in CONFIGS):
                 file.rename(out / file.name)
         else:
             partial.rename(out)

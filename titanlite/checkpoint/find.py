@@ -23,7 +23,9 @@ def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) ->
     refuse_address("the model", model)
     path = Path(model).expanduser()
     if not path.exists() and hub.is_hub_name(model):
-        return hub.download_model(model, ["*.json", "*model*.safetensors", "tokenizer.model"])
+        return hub.download_model(
+            model, ["*.json", "*.jinja", "*model*.safetensors", "tokenizer.model"]
+        )
     if not path.is_dir():
         raise UserError(
             f"{model} is not a folder. Give a run folder, a checkpoint, a Hugging Face folder or a "

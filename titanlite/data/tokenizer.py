@@ -19,6 +19,7 @@ import tokenizers
 
 from titanlite import hub
 from titanlite.config.load import read_json, read_text
+from titanlite.data.chat_template import read_chat_template
 from titanlite.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -148,6 +149,8 @@ class HuggingFace(Tokenizer):
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             if (path := file.with_name(name)).exists():
                 self.settings |= read_json(path)
+        if template := read_chat_template(file.parent):
+            self.settings["chat_template"] = template
         self.bos = self._special("bos_token", USUAL_BOS)
         eos = self._special("eos_token", USUAL_EOS)
         if eos is None:
@@ -218,7 +221,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     if not path.exists() and name.lower() in tiktoken.list_encoding_names():
         return _named_encoding(name.lower())
     if not path.exists() and hub.is_hub_name(name):
-        patterns = ["tokenizer*.json", "tokenizer.model", "special_tokens_map.json"]
+        patterns = ["tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "*.jinja"]
         path = hub.download_model(name, patterns)
     if path.is_dir():
         names = (SAVED_TIKTOKEN, "tokenizer.json", "tokenizer.model", "original/tokenizer.model")

@@ -103,6 +103,7 @@ def to_hf(model: ModelConfig) -> Json:
         "n_group": model.num_expert_groups,
         "topk_group": model.num_limited_groups,
         "num_nextn_predict_layers": 0,
+        "moe_layer_freq": 1,  # SGLang has no default for it.
     }
 
 

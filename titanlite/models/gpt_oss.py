@@ -63,6 +63,14 @@ DEFAULT_ROPE = {
     "truncate": False,
     "original_max_position_embeddings": 4096,
 }
+# A null would mean the default above, and vLLM reads each of these keys.
+UNSCALED_ROPE = {
+    "rope_type": "yarn",
+    "factor": 1.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "original_max_position_embeddings": 131072,
+}
 
 
 def from_hf(config: Json) -> Json:
@@ -70,7 +78,11 @@ def from_hf(config: Json) -> Json:
     config["rope_parameters"] = config.get("rope_parameters") or DEFAULT_ROPE
     hf.require(config, "swiglu_alpha", 1.702)
     limit = {"swiglu_limit": config.get("swiglu_limit", 7.0)}
-    return hf.read(config, KEYS) | ALWAYS | _read_windows(config) | limit
+    fields = hf.read(config, KEYS)
+    if fields.get("rope_factor") == 1:
+        fields = {k: v for k, v in fields.items() if k not in hf.ROPE_ARGS[fields["rope_scaling"]]}
+        fields["rope_scaling"] = "none"
+    return fields | ALWAYS | _read_windows(config) | limit
 
 
 def _read_windows(config: Json) -> Json:
@@ -87,7 +99,9 @@ def _read_windows(config: Json) -> Json:
 
 
 def to_hf(model: ModelConfig) -> Json:
-    return hf.write(model, KEYS, "GptOssForCausalLM", "gpt_oss") | {
+    config = hf.write(model, KEYS, "GptOssForCausalLM", "gpt_oss")
+    return config | {
+        "rope_scaling": config["rope_scaling"] or UNSCALED_ROPE,
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.qk_width,
         "sliding_window": model.sliding_window or 128,

@@ -93,11 +93,8 @@ def write(model: ModelConfig, keys: Mapping[str, str], architecture: str, model_
     rope: Json = {_ROPE_KEYS[f]: getattr(model, f) for f in sorted(ROPE_ARGS[model.rope_scaling])}
     if model.rope_scaling == "yarn" and model.mscale:
         rope |= {"mscale": model.mscale, "mscale_all_dim": model.mscale}
-    if model.rope_scaling == "none":
-        max_positions, rope_scaling = 131072, {"rope_type": "default"}
-    else:
-        max_positions = int(model.original_seq_len * model.rope_factor)
-        rope_scaling = {"rope_type": model.rope_scaling, **rope}
+    # transformers 4.57 fails on some models whose rope_type is "default".
+    rope_scaling = {"rope_type": model.rope_scaling, **rope} if rope else None
     return {
         "architectures": [architecture],
         "model_type": model_type,
@@ -106,7 +103,6 @@ def write(model: ModelConfig, keys: Mapping[str, str], architecture: str, model_
         "rms_norm_eps": model.norm_eps,
         "tie_word_embeddings": model.tie_embeddings,
         "attention_bias": model.attention_bias,
-        "max_position_embeddings": max_positions,
         # This is the spelling from before transformers 5, which every version and server reads.
         "rope_theta": model.rope_theta,
         "rope_scaling": rope_scaling,

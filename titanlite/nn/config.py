@@ -211,6 +211,10 @@ class ModelConfig(Section):
         fields |= {"n_kv_heads": self.kv_heads, "head_dim": self.qk_width} | self._patterns()
         if self.unbuilt():
             fields["qk_norm"] = False
+        if self.rope_factor == 1:  # No frequency is stretched, whatever the other keys say.
+            fields["rope_scaling"] = "none"
+            del fields["original_seq_len"], fields["low_freq_factor"], fields["high_freq_factor"]
+            del fields["beta_slow"], fields["beta_fast"], fields["yarn_truncate"]
         if len(self.moe_layers) == self.n_layers:
             del fields["hidden_dim"]
         if self.num_limited_groups == self.num_expert_groups:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from titanlite import torch_private
+from titanlite.checkpoint.metadata import read_metadata
 from titanlite.data.tokenizer import Tokenizer, load_tokenizer
 from titanlite.errors import UserError
 from titanlite.nn.context import ForwardContext
@@ -117,11 +118,16 @@ class Generator:
             yield token
 
 
-def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Yield text as it becomes whole, until the end of the document. A character may span tokens."""
+def stream_text(
+    tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], stop_ids: Container[int] = ()
+) -> Iterator[str]:
+    """Yield text as it becomes whole, up to a stop id or the end of the document.
+
+    A character may span tokens.
+    """
     context, waiting = prompt[-4:], []
     for token in tokens:
-        if token == tokenizer.eos:
+        if token == tokenizer.eos or token in stop_ids:
             break
         waiting.append(token)
         text = tokenizer.decode(context + waiting)
@@ -148,6 +154,7 @@ def generate(
         check_compiler("inductor", device, "--compile")
     source = open_source(model, base)
     tokenizer = load_tokenizer(str(source.tokenizer_path))
+    stop_ids = read_metadata(source).stop_ids
     prompt = os.fsencode(prompt).decode(errors="replace")  # An argument may be any bytes.
     ids = (tokenizer.opening + tokenizer.encode(prompt)) or [tokenizer.eos]
     if max(ids) >= source.config.vocab_size:
@@ -165,6 +172,6 @@ def generate(
         length = math.ceil(length / CACHE_MULTIPLE) * CACHE_MULTIPLE
     generator = Generator(decoder, length, "inductor" if compiled else None, cuda_graphs)
     tokens = generator.tokens(ids, count, sampling, tokenizer.vocab_size)
-    for text in stream_text(tokenizer, ids, tokens):
+    for text in stream_text(tokenizer, ids, tokens, stop_ids):
         print(text, end="", flush=True)
     print()

@@ -1,11 +1,12 @@
 """Start-up, in order: find where the run starts, open the data, build the model, and load it."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-from titanlite.checkpoint import base
+from titanlite.checkpoint import base, metadata
 from titanlite.checkpoint.stateful import Stateful
 from titanlite.metrics import earlier, records
 from titanlite.metrics.logger import MetricsLogger
@@ -60,6 +61,7 @@ def start(
         world.on_first(lambda: _finish(job, plan, batches, step_records))
         return None
 
+    described = world.on_first(lambda: _metadata(job, plan, batches))
     loaded = meta_decoder(job.model).state_dict() if plan.weights else {}
     state = build_state(
         job, world, lambda name: name not in loaded, plan.load_weights, plan.kernels
@@ -71,7 +73,7 @@ def start(
     # A launch that could not compile does not change what later launches try.
     compiled = bool(job.config.compile.enable or (job.compile_is_optional and plan.was_compiled))
     facts = {"lora": plan.lora, "compiled": compiled, "kernels": choice_record(state.job, world)}
-    facts["run"] = plan.run
+    facts |= {"run": plan.run, metadata.STATE_KEY: dataclasses.asdict(described)}
     checkpointer = Checkpointer(
         job, world, state.model, parts, batches.tokenizer, facts, step_records
     )
@@ -81,6 +83,14 @@ def start(
     rates = announce(state, batches, plan.run["id"])
     logger = MetricsLogger(job.config, world, rates, done + 1, step_records)
     return Trainer(state, batches, checkpointer, stack.enter_context(logger))
+
+
+def _metadata(job: Job, plan: ResumePlan, batches: BatchSource) -> metadata.Metadata:
+    source = plan.weights  # Under LoRA this is the base, which knows nothing of the run so far.
+    if plan.resumed and metadata.STATE_KEY in plan.resumed.state:
+        source = plan.resumed
+    seq_len = job.config.training.seq_len
+    return metadata.metadata_of_run(source, job.model, batches.tokenizer, seq_len)
 
 
 def _make_way(job: Job, plan: ResumePlan, step_records: records.StepRecords) -> None:

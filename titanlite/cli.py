@@ -8,10 +8,12 @@ import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import get_args
 
 from titanlite import __version__
 from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
+from titanlite.config.schema import InputFormat, TokenDtype
 from titanlite.errors import UserError, refuse_address
 from titanlite.output import configure_logging, report_error, say_once
 from titanlite.plan.cards import CARDS
@@ -49,10 +51,10 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from titanlite.data.readers import TextOptions
+    from titanlite.data.formats import ReadOptions
     from titanlite.tools.prepare import prepare_command
 
-    options = TextOptions(args.text_field, args.skip_bad_lines)
+    options = ReadOptions(args.text_field, args.skip_bad_lines, args.input_format)
     prepare_command(
         args.inputs, args.out, args.tokenizer, options, args.workers, args.part, args.shard_tokens
     )
@@ -65,10 +67,10 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _eval(args: argparse.Namespace) -> None:
-    from titanlite.data.readers import TextOptions
+    from titanlite.data.formats import ReadOptions
     from titanlite.tools.evaluate import evaluate
 
-    options = TextOptions(args.text_field, args.skip_bad_lines)
+    options = ReadOptions(args.text_field, args.skip_bad_lines, args.input_format, args.token_dtype)
     evaluate(args.model, args.inputs, options, args.seq_len, args.dtype, args.json, args.base)
 
 
@@ -124,6 +126,9 @@ def _add_text_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     command.add_argument("--text-field", default="text", help="the field or column with the text")
     command.add_argument("--skip-bad-lines", action="store_true", help="count them and go on")
+    command.add_argument(
+        "--input-format", choices=get_args(InputFormat), help="default: by each file's content"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -217,6 +222,9 @@ def _parser() -> argparse.ArgumentParser:
         help="of a LoRA run, write a PEFT adapter, not the merged model",
     )
     _add_text_arguments(evaluate)
+    evaluate.add_argument(
+        "--token-dtype", choices=get_args(TokenDtype), help="of token files that do not record it"
+    )
     evaluate.add_argument("--seq-len", type=_positive, help="default: as trained, or 2048")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     generate.add_argument("--prompt", required=True, metavar="TEXT")

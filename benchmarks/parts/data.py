@@ -26,8 +26,8 @@ from benchmarks.processes import peak_rss
 from titanlite.config.schema import Config, Training
 from titanlite.data import manifest
 from titanlite.data.corpus import Corpus
+from titanlite.data.formats import ReadOptions
 from titanlite.data.prepare import SHARD_TOKENS, prepare
-from titanlite.data.readers import TextOptions
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import HuggingFace, Tiktoken, Tokenizer, load_tokenizer
 
@@ -77,7 +77,7 @@ def time_prepare(tokenizer: Tokenizer, file: Path) -> float:
     out = file.with_suffix("")
     shutil.rmtree(out, ignore_errors=True)
     start = time.perf_counter()
-    prepare([file], out, tokenizer, TextOptions())
+    prepare([file], out, tokenizer, ReadOptions())
     return time.perf_counter() - start
 
 

@@ -108,6 +108,8 @@ KEYS = {
         '[{{dataset_path="{}/other.txt"}}]', losses, "--training.dataset_path=None"
     ),
     "training.text_field": Changes("title", losses, RECORDS),
+    "training.input_format": Changes("text", losses, RECORDS),
+    "training.token_dtype": Changes("uint32", says("token_dtype applies")),
     "training.skip_bad_lines": "tests/config/test_effects.py",
     "training.holdout": "tests/train/test_validation.py",
     "training.data_cache": "tests/data/test_corpus.py",

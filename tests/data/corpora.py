@@ -1,15 +1,17 @@
 """Small corpora, and what the byte tokenizer should make of them."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from titanlite.cli import main
-from titanlite.data.readers import TextOptions
+from titanlite.data.formats import ReadOptions
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import load_tokenizer
 
@@ -40,7 +42,12 @@ def parquet(texts, field="text"):
 
 def write(file, data):
     """Compress as the file's name says."""
-    packers = {".gz": gzip.compress, ".zst": lambda raw: pa.compress(raw, "zstd", asbytes=True)}
+    packers = {
+        ".xz": lzma.compress,
+        ".bz2": bz2.compress,
+        ".gz": gzip.compress,
+        ".zst": lambda raw: pa.compress(raw, "zstd", asbytes=True),
+    }
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(packers.get(file.suffix.lower(), bytes)(data))
     return file
@@ -61,9 +68,10 @@ def shard_ids(folder):
     return np.concatenate(shards).tolist()
 
 
-def opened_ids(*paths, tokenizer=BYTES, vocab_size=2**17, cache=None):
+def opened_ids(*paths, tokenizer=BYTES, vocab_size=2**17, cache=None, **options):
     """Read them as training does."""
-    stream = Opener(tokenizer, vocab_size, cache).local(list(map(str, paths)), TextOptions())
+    opener = Opener(tokenizer, vocab_size, cache)
+    stream = opener.local(list(map(str, paths)), ReadOptions(**options)).stream
     ids = np.empty(len(stream), np.int64)
     stream.read(0, ids)
     return ids.tolist()

@@ -64,7 +64,10 @@ def test_sources_mix_by_weight_and_report_their_epochs(tmp_path):
     firsts = mix.rows(np.arange(400))[:, 0]
     assert sorted(firsts[firsts < 1000]) == sorted([*range(0, 400, 4)] * 3)
     assert len(set(firsts[firsts >= 1000])) == 100
-    assert [line.split(", ")[-1] for line in mix.describe()] == ["3 epochs", "0.5 epochs"]
+    assert [line.split(", ")[2].split(". ")[0] for line in mix.describe()] == [
+        "3 epochs",
+        "0.5 epochs",
+    ]
 
 
 def test_held_out_tokens_are_never_trained_on(tmp_path):

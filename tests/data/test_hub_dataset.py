@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.data.corpora import BYTES, byte_ids, jsonl, parquet, write
-from titanlite.data.readers import TextOptions
+from titanlite.data.formats import ReadOptions
 from titanlite.data.sources import Opener
 
 REVISION = "a" * 40
@@ -136,5 +136,5 @@ def test_with_no_network_the_error_says_how_to_use_local_files(closed_port, tmp_
 def test_only_a_clone_of_c4_is_narrowed_to_its_split(tmp_path, names, taken):
     for name in names:
         write(tmp_path / name, jsonl(["text"]))
-    opened = Opener(BYTES, 257).open("c4_validation", str(tmp_path), TextOptions())
+    opened = Opener(BYTES, 257).open("c4_validation", str(tmp_path), ReadOptions())
     assert len(next(opened.parts)) == len(byte_ids(["text"] * taken))

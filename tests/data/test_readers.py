@@ -1,3 +1,4 @@
+import bz2
 import codecs
 import gzip
 import json
@@ -88,8 +89,8 @@ BAD = [
     ("a.jsonl.zst", pa.compress(MANY, "zstd", asbytes=True)[:-20], "line ", "cut off"),
     ("a.jsonl.gz", b"", "line 1", "no bytes"),
     ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\0\0x", "line 1", "--long=31"),  # A 2 GiB window.
-    ("a.jsonl.xz", lzma.compress(GOOD), "line 1", "archive"),
-    ("a.jsonl", gzip.compress(GOOD), "line 1", "archive"),
+    ("a.jsonl.xz", lzma.compress(MANY)[:-20], "line ", "cut off"),
+    ("a.jsonl.bz2", bz2.compress(MANY)[:-20], "line ", "cut off"),
     ("a.parquet", parquet(TEXTS)[:-20], "row 1", "cut off"),
     ("a.parquet", parquet([*TEXTS, None]), "row 5", "not text"),
     ("a.parquet", parquet(TEXTS, "body"), "", "no field 'text'"),

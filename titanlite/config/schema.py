@@ -129,11 +129,17 @@ class LrScheduler(Section):
     """The rate that the decay ends at, as a share of the peak."""
 
 
+InputFormat = Literal["text", "jsonl", "csv", "tsv", "raw_tsv"]
+TokenDtype = Literal["uint8", "uint16", "uint32", "uint64"]
+
+
 class Source(Section):
     dataset: str | None = None
     dataset_path: str | None = None
     weight: PositiveFloat = 1.0
     text_field: str | None = None
+    input_format: InputFormat | None = None
+    token_dtype: TokenDtype | None = None
 
 
 class Training(Section):
@@ -144,9 +150,14 @@ class Training(Section):
     """Text files, a folder, a glob, prepared shards or token files, read in place of `dataset`."""
     sources: list[Source] = []
     """A weighted mix, in place of both. Each entry has a `dataset` or a `dataset_path`, a `weight`,
-    and optionally a `text_field`."""
+    and optionally its own `text_field`, `input_format` and `token_dtype`."""
     text_field: str = "text"
-    """The field of a JSON record, or the Parquet column, that holds the text."""
+    """The field of a JSON record, or the column of a table, that holds the text."""
+    input_format: InputFormat | None = None
+    """How files of text are read. Unset, each file's content and name decide."""
+    token_dtype: TokenDtype | None = None
+    """The ids' type in token files that do not record it. Unset is uint16 for a tokenizer of up to
+    65,536 tokens, and otherwise uint32."""
     skip_bad_lines: bool = False
     """Skip and count records that cannot be read, instead of stopping."""
     holdout: BelowOne = 0.0
@@ -346,8 +357,9 @@ class CheckpointConfig(Section):
 class Validation(Section):
     enable: bool = False
     """Measure the loss on held-out text."""
-    dataset: str = "c4_validation"
-    """As training.dataset. "holdout" is the part that training.holdout keeps back."""
+    dataset: str | None = None
+    """As training.dataset, or "holdout" for the part that training.holdout keeps back. Unset is
+    "holdout" if there is one, and otherwise "c4_validation"."""
     dataset_path: str | None = None
     """As training.dataset_path."""
     local_batch_size: PositiveInt = 8

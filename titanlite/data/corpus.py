@@ -7,10 +7,10 @@ import numpy as np
 
 from titanlite import plugins
 from titanlite.config.schema import Config, Source, Training
+from titanlite.data.formats import ReadOptions
 from titanlite.data.mix import SourceMix
 from titanlite.data.order import shuffled
 from titanlite.data.plugin_source import PluginSource
-from titanlite.data.readers import TextOptions
 from titanlite.data.sources import Opened, Opener
 from titanlite.errors import UserError
 
@@ -64,9 +64,10 @@ class TokenSource:
         fetched, parts = len(self.parts), self.opened.part_count
         epochs = needed / max(1, self.size) * fetched / parts
         tokens = f"{self.opened.name}: {sum(map(len, self.parts)):,} tokens"
+        how = f". Read {self.opened.read_as}"
         if fetched < parts:
-            return f"{tokens} in {fetched} of {parts} files{share}, about {epochs:.3g} epochs"
-        return f"{tokens}{share}, {epochs:.3g} epochs"
+            return f"{tokens} in {fetched} of {parts} files{share}, about {epochs:.3g} epochs{how}"
+        return f"{tokens}{share}, {epochs:.3g} epochs{how}"
 
     def _part_of(self, index: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, index, side="right") - 1
@@ -121,5 +122,14 @@ def _open(
     if not source.dataset_path and (build := plugins.SOURCES.get(name.lower())):
         row = build(config, opener.tokenizer)
         return PluginSource(name, row, training.seq_len, opener.vocab_size)
-    options = TextOptions(source.text_field or training.text_field, training.skip_bad_lines)
-    return TokenSource(opener.open(name, source.dataset_path, options), training, needed, key)
+    opened = opener.open(name, source.dataset_path, read_options(training, source))
+    return TokenSource(opened, training, needed, key)
+
+
+def read_options(training: Training, source: Source) -> ReadOptions:
+    return ReadOptions(
+        source.text_field or training.text_field,
+        training.skip_bad_lines,
+        source.input_format or training.input_format,
+        source.token_dtype or training.token_dtype,
+    )

@@ -9,7 +9,8 @@ from typing import Any
 
 from titanlite import hub
 from titanlite.config.load import read_json
-from titanlite.data.inputs import TEXT_FORMATS, file_format
+from titanlite.data.formats import named_format
+from titanlite.data.inputs import TABLE_FORMATS, TEXT_FORMATS
 from titanlite.errors import UserError
 from titanlite.files import write_atomically
 
@@ -56,8 +57,8 @@ def _select(
     repo: str, names: list[str], configs: list[dict[str, Any]], subset: str, split: str
 ) -> list[str]:
     """Return the split's files, as the dataset's card lists them, or else by their names."""
-    skip = r"(^|/)(\.|readme|dataset_infos?\.json)"
-    names = [n for n in names if file_format(n) in TEXT_FORMATS and not re.search(skip, n, re.I)]
+    skip = r"(^|/)(\.|readme|(dataset_infos?|dataset_dict|state)\.json)"
+    names = [n for n in names if named_format(n) in TEXT_FORMATS and not re.search(skip, n, re.I)]
     patterns: Any = None
     if configs:
         by_name = {config["config_name"]: config for config in configs}
@@ -89,9 +90,9 @@ def _select(
             chosen = names
     if not chosen:
         raise UserError(
-            f"{repo} has no text, JSON or Parquet files for the split {split!r}. Name one as {repo}:SUBSET:SPLIT."
+            f"{repo} has no files of text for the split {split!r}. Name one as {repo}:SUBSET:SPLIT."
         )
-    return chosen
+    return [name for name in chosen if named_format(name) not in TABLE_FORMATS] or chosen
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -1,21 +1,30 @@
-"""Turns the files, folders and globs that a user names into a sorted list of files."""
+"""Turns the files, folders and globs that a user names into a list with each file once."""
 
 import glob
 import logging
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from titanlite.data.formats import COLUMNAR_NAMES, DELIMITERS, JSON_NAMES, ReadOptions, named_format
+from titanlite.data.readers import lacks_text_column
 from titanlite.errors import UserError, refuse_address
 
 log = logging.getLogger(__name__)
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-TEXT_FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".parquet")
-TOKEN_FORMATS = (".npy", ".bin")
+TABLE_FORMATS = (*DELIMITERS, ".arrow", ".feather")
+"""A corpus of another format often has such files beside it, which describe it."""
+TEXT_FORMATS = (".txt", ".md", *JSON_NAMES, *DELIMITERS, *COLUMNAR_NAMES)
+TOKEN_FORMATS = (".npy", ".bin", ".ds")
 MANIFEST = "manifest.json"
 LOCK = ".prepare.lock"
 SHARD_SUFFIX = ".tokens"
+BESIDE_TOKENS = re.compile(r".*\.(idx|csv\.gz|ds\.(index|loss|metadata))|(\d+\.)?index\.json", re.I)
+"""The indexes that Megatron, Dolma, datatrove and litdata write."""
+BESIDE_ARROW = re.compile(r"(state|dataset_info)\.json|cache-\w+\.arrow")
+"""What Hugging Face's `datasets` keeps with a saved dataset."""
+LOSS_MASK = re.compile(r"labels?_mask.*\.npy")
 
 
 def holds_shards(folder: Path) -> bool:
@@ -23,10 +32,8 @@ def holds_shards(folder: Path) -> bool:
     return (folder / LOCK).exists() or any(folder.glob(f"shard-*{SHARD_SUFFIX}"))
 
 
-def file_format(file: Path | str) -> str:
-    """Return the lower-case extension, ignoring that of a compression: ".txt" for "a.TXT.gz"."""
-    stem, extension = os.path.splitext(os.fspath(file).lower())
-    return os.path.splitext(stem)[1] if extension in COMPRESSIONS else extension
+def is_named_as_tokens(file: Path, options: ReadOptions) -> bool:
+    return named_format(file) in TOKEN_FORMATS and not options.format
 
 
 def expand(name: str) -> list[Path]:
@@ -35,48 +42,93 @@ def expand(name: str) -> list[Path]:
     name = os.path.expanduser(name)
     if not os.path.exists(name) and os.path.exists(f"{name}.idx"):
         name += ".bin"  # Megatron names its pairs without the extension.
-    matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    if os.path.exists(name):
+        return [Path(name)]
+    # A folder that exists is meant as it is written, even with brackets in its name.
+    root = next((folder for folder in Path(name).parents if os.path.isdir(folder)), Path())
+    pattern = str(Path(name).relative_to(root)) + ("/" if name.endswith("/") else "")
+    matches = sorted(glob.glob(os.path.join(glob.escape(str(root)), pattern), recursive=True))
     if not matches:
         raise UserError(f"{name} matches no file. Paths are relative to {Path.cwd()}.")
     return [Path(match) for match in matches]
 
 
-def find_files(inputs: Sequence[str]) -> list[Path]:
+def find_files(inputs: Sequence[str], options: ReadOptions) -> list[Path]:
     """List the files. A folder gives those of known formats, and a file or a glob gives any."""
-    found: dict[Path, None] = {}
+    found: list[Path] = []
     for name in inputs:
+        matched = []
         for path in expand(name):
             if not path.is_dir():
-                found[path.with_suffix(".bin") if path.suffix == ".idx" else path] = None
+                matched.append(path.with_suffix(".bin") if path.suffix == ".idx" else path)
             elif "**" not in name:  # A recursive glob has already matched the files it wants.
-                found |= dict.fromkeys(_in_folder(path))
+                matched += _in_folder(path, options)
+        found += _without_indexes(list(dict.fromkeys(matched)))
     if not found:
         formats = ", ".join(TEXT_FORMATS + TOKEN_FORMATS)
         raise UserError(
-            f"{', '.join(inputs)} has no file of a known format ({formats}). To read other files "
-            "as plain text, name them with a glob, such as 'src/**/*.py'."
+            f"{', '.join(inputs)} has no file of a known format ({formats}). To read other files, "
+            "name them with a glob, such as 'src/**/*.py'."
         )
-    return list(found)
+    shards = (f for f in found if f.match(f"shard-*{SHARD_SUFFIX}"))
+    if shard := next(shards, None):
+        raise UserError(f"{shard} is a prepared shard. Train on its folder, {shard.parent}.")
+    return each_once(found)
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    files = sorted(_walk(folder, set()))
-    known = [file for file in files if file_format(file) in TEXT_FORMATS + TOKEN_FORMATS]
-    if any(file_format(file) in TOKEN_FORMATS for file in known):
-        text = [file for file in known if file_format(file) in TEXT_FORMATS]
-        if text:
+def each_once(paths: Iterable[Path]) -> list[Path]:
+    """Drop the later names of a file or folder that has several, by links or by spelling."""
+    first: dict[object, Path] = {}
+    repeats = []
+    for path in paths:
+        try:
+            stat = path.stat()
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+        # Some network file systems number no files, and others reuse numbers.
+        key = (stat.st_dev, stat.st_ino or path.resolve(), stat.st_size, stat.st_mtime_ns)
+        if first.setdefault(key, path) != path:
+            repeats.append(f"{path} is {first[key]}")
+    if repeats:
+        log.warning("%d input(s) have two names, and are read once: %s.", len(repeats), repeats[0])
+    return list(first.values())
+
+
+def _without_indexes(files: list[Path]) -> list[Path]:
+    names = set(map(named_format, files))
+    if names.intersection(TOKEN_FORMATS):
+        return [file for file in files if not BESIDE_TOKENS.fullmatch(file.name)]
+    if ".arrow" in names:
+        return [file for file in files if not BESIDE_ARROW.fullmatch(file.name)] or files
+    return files
+
+
+def _in_folder(folder: Path, options: ReadOptions) -> list[Path]:
+    if (folder / "dataset_dict.json").exists():
+        raise UserError(f"{folder} holds a dataset's splits. Name one, such as {folder / 'train'}.")
+    files = _without_indexes(sorted(_walk(folder, set())))
+    tokens = [file for file in files if named_format(file) in TOKEN_FORMATS]
+    text = [file for file in files if named_format(file) in TEXT_FORMATS]
+    tables = [file for file in text if named_format(file) in TABLE_FORMATS]
+    others = sorted(set(text) - set(tables))
+    if tokens:
+        if corpus := [file for file in others if file.stem.lower() != "readme"]:
             raise UserError(
-                f"{folder} holds both tokens and text ({text[0].name}). Choose with a glob."
+                f"{folder} holds both tokens and text ({corpus[0].name}). Choose with a glob."
             )
-    taken = set(known)
-    if known and (others := [f for f in files if f not in taken and f.suffix != ".idx"]):
+        taken = [file for file in tokens if not LOSS_MASK.fullmatch(file.name)]
+    elif any(file.stem.lower() != "readme" for file in others):
+        taken = sorted(others + [file for file in tables if not lacks_text_column(file, options)])
+    else:
+        taken = text
+    if taken and (left_out := sorted(set(files) - set(taken))):
         log.warning(
-            "%d file(s) in %s have no known format and are left out, such as %s.",
-            len(others),
+            "%d file(s) in %s have no known format or no text, and are left out, such as %s.",
+            len(left_out),
             folder,
-            others[0].name,
+            left_out[0].name,
         )
-    return known
+    return taken
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -1,27 +1,25 @@
 """The manifest of a folder of token shards. docs/data.md describes it."""
 
+import collections
 import json
-import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from titanlite.config.load import read_json
-from titanlite.data.inputs import MANIFEST, holds_shards
+from titanlite.data.inputs import MANIFEST
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError
 from titanlite.files import sha256, write_atomically
 
 VERSION = 1
+PART_KEYS = {"number", "parts", "inputs"}
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
-
-
-def part_name(index: int, parts: int) -> str:
-    return f"part-{index:05d}-of-{parts:05d}"
 
 
 def write(folder: Path, tokenizer: Tokenizer, contents: dict[str, Any]) -> None:
@@ -59,8 +57,10 @@ def _is_intact(manifest: dict[str, Any]) -> bool:
             sum(shard["tokens"] for shard in shards) == manifest["tokens"]
             and manifest["dtype"] in ("uint16", "uint32")
             and bool(manifest["tokenizer"]["fingerprint"])
+            and all(isinstance(count, int) for count in manifest.get("read_as", {}).values())
+            and set(manifest.get("part", PART_KEYS)) == PART_KEYS
         )
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, AttributeError):
         return False
 
 
@@ -73,21 +73,9 @@ def verify(folder: Path) -> None:
             )
 
 
-def prepared_folders(path: Path) -> list[Path]:
-    """Return the folders of shards at `path`: itself, or the parts that several machines wrote."""
-    folder = path.parent if path.name == MANIFEST else path
-    if not folder.is_dir():
-        return []
-    if holds_shards(folder):
-        return [folder]
-    matches = (re.fullmatch(r"part-\d+-of-(\d+)", p.name) for p in folder.glob("part-*-of-*/"))
-    totals = {int(match[1]) for match in matches if match}
-    if len(totals) > 1:
-        raise UserError(f"{folder} mixes splits into {sorted(totals)} parts. Delete all but one.")
-    parts = [folder / part_name(index, total) for total in totals for index in range(total)]
-    for index, part in enumerate(parts):
-        if not (part / MANIFEST).exists():
-            raise UserError(
-                f"{part} is missing or unfinished. Prepare it with --part {index}/{len(parts)}."
-            )
-    return parts
+def describe_inputs(manifests: Iterable[dict[str, Any]]) -> str:
+    """Say how the text was read. The first release did not record that."""
+    files: collections.Counter[str] = collections.Counter()
+    for manifest in manifests:
+        files.update(manifest.get("read_as", {}))
+    return "; ".join(f"{count:,} file(s) as {kind}" for kind, count in files.items())

@@ -6,7 +6,6 @@ interpreter's lock while they work.
 
 import collections
 import contextlib
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -26,9 +25,10 @@ import rich.status
 
 from titanlite.config.load import read_json
 from titanlite.data import manifest
+from titanlite.data.formats import ReadOptions, identify
 from titanlite.data.inputs import LOCK, MANIFEST, SHARD_SUFFIX
 from titanlite.data.pieces import Piece, pieces
-from titanlite.data.readers import Skipped, TextOptions, read_documents
+from titanlite.data.readers import Skipped, read_documents
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError
 from titanlite.files import write_atomically
@@ -47,9 +47,9 @@ class _Batch(NamedTuple):
     """The index of the file to go on with after this batch, and how many of its items are done."""
 
 
-def signature(files: Sequence[Path], tokenizer: Tokenizer, options: TextOptions) -> str:
+def signature(files: Sequence[Path], tokenizer: Tokenizer, options: ReadOptions) -> str:
     """Return a hash that changes whenever preparing these files could give other tokens."""
-    settings = (manifest.VERSION, tokenizer.fingerprint, dataclasses.astuple(options))
+    settings = (manifest.VERSION, tokenizer.fingerprint, options.of_text)
     digest = hashlib.sha256(repr(settings).encode())
     for file in files:
         try:
@@ -65,11 +65,15 @@ def prepare(
     files: Sequence[Path],
     out: Path,
     tokenizer: Tokenizer,
-    options: TextOptions,
+    options: ReadOptions,
     workers: int | None = None,
     shard_tokens: int = SHARD_TOKENS,
+    facts: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Write shards to `out`, or finish doing so, and return their manifest, which is written last."""
+    """Write shards to `out`, or finish doing so, and return their manifest, which is written last.
+
+    `facts` are further values for the manifest.
+    """
     try:
         out.mkdir(parents=True, exist_ok=True)
         # List the folder only once, since another process may write the journal at any moment.
@@ -80,14 +84,27 @@ def prepare(
             journal = _open_journal(out, f"{signature(files, tokenizer, options)}/{shard_tokens}")
             if not (out / MANIFEST).exists():
                 workers = workers or _cores()
+                read_as = _identify_all(files, options)
                 _write_shards(files, out, tokenizer, options, workers, shard_tokens, journal)
                 tokenizer.save(out / "tokenizer")
-                manifest.write(out, tokenizer, {key: journal[key] for key in (*COUNTS, "shards")})
+                contents = {key: journal[key] for key in (*COUNTS, "shards")}
+                manifest.write(out, tokenizer, {"read_as": read_as} | (facts or {}) | contents)
     except OSError as error:
         raise UserError(
             f"cannot write to {out}: {error.strerror}. Once that is fixed, the same command continues."
         ) from None
     return manifest.read(out)
+
+
+def _identify_all(files: Sequence[Path], options: ReadOptions) -> dict[str, int]:
+    """Count the files of each kind. One that is not text is refused now, and not hours later."""
+    kinds: collections.Counter[str] = collections.Counter()
+    for file in files:
+        kind = identify(file, options)
+        if kind.format == "tokens":
+            raise UserError(f"{file} is already tokens. Give it to training.dataset_path alone.")
+        kinds[kind.describe(options.field)] += 1
+    return dict(kinds)
 
 
 def _cores() -> int:
@@ -116,7 +133,7 @@ def _write_shards(
     files: Sequence[Path],
     out: Path,
     tokenizer: Tokenizer,
-    options: TextOptions,
+    options: ReadOptions,
     workers: int,
     shard_tokens: int,
     journal: dict[str, Any],
@@ -168,7 +185,7 @@ def _count(journal: dict[str, Any], batch: _Batch, tokens: int) -> None:
 
 
 def _batches(
-    files: Sequence[Path], tokenizer: Tokenizer, options: TextOptions, first_file: int, done: int
+    files: Sequence[Path], tokenizer: Tokenizer, options: ReadOptions, first_file: int, done: int
 ) -> Iterator[_Batch]:
     items: list[Piece | Skipped] = []
     size = 0

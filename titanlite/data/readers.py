@@ -6,28 +6,21 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import pyarrow as pa
-
-from titanlite.data.inputs import COMPRESSIONS, file_format
+from titanlite.data import formats, tables
+from titanlite.data.formats import FORMAT_KEY, ReadOptions
+from titanlite.data.tables import BadRecord
 from titanlite.errors import UserError
 
 MAX_RECORD_BYTES = 64 * 2**20
-"""The limit on one line of JSONL, or one element of a JSON array. Plain text has none."""
+"""The limit on a line of JSONL, an element of a JSON array or a field of CSV. Plain text has none."""
 READ_BYTES = 2**18
 SPANS_LINES = re.compile(rb"\s*(\[|\{\s*\n)")
 SURELY_SPANS_LINES = re.compile(rb'\s*(\[\s*\{|\{\s*\n\s*")')
 """In JSONL, any other opening bracket is a bad first line, which can be skipped."""
-ARCHIVE = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY|PK\x03\x04")
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    field: str = "text"
-    skip_bad_lines: bool = False
+HOLE = "\0" * 8
 
 
 class Text(NamedTuple):
@@ -41,61 +34,63 @@ class Skipped(NamedTuple):
     why: str
 
 
-class BadRecord(Exception):
-    """One record is wrong, and those after it can still be read."""
-
-
-def read_documents(file: Path, options: TextOptions) -> Iterator[Text | Skipped]:
+def read_documents(file: Path, options: ReadOptions) -> Iterator[Text | Skipped]:
     """Yield the file's documents. Empty ones are dropped."""
     reader = _Reader(file, options)
     try:
         yield from reader.documents()
-    except (OSError, pa.ArrowException) as error:
-        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-        advice = "If the file is cut off, fetch it again."
-        if "too much memory" in reason:
-            advice = "Unpack it with `zstd -d --long=31`, or pack it without --long."
-        raise UserError(f"{reader.where()}: cannot read on: {reason}. {advice}") from None
+    except formats.READ_ERRORS as error:
+        raise formats.read_failure(reader.where(), error) from None
+
+
+def lacks_text_column(table: Path, options: ReadOptions) -> bool:
+    try:
+        next(read_documents(table, options), None)
+    except tables.MissingColumn:
+        return True
+    return False
 
 
 class _Reader:
-    def __init__(self, file: Path, options: TextOptions) -> None:
+    def __init__(self, file: Path, options: ReadOptions) -> None:
         self.file, self.options = file, options
-        self.format = file_format(file)
+        self.kind = formats.identify(file, options)
+        self.is_columnar = self.kind.format in formats.BINARY_FORMATS
         self.line = 1
 
     def where(self) -> str:
-        return f"{self.file}, {'row' if self.format == '.parquet' else 'line'} {self.line}"
+        return f"{self.file}, {'row' if self.is_columnar else 'line'} {self.line}"
 
     def documents(self) -> Iterator[Text | Skipped]:
-        if self.format == ".parquet":
-            yield from self._parquet()
+        file, kind, field = self.file, self.kind, self.options.field
+        if self.is_columnar:
+            for value in tables.columnar_values(file, kind, field):
+                yield from self._cell(value)
+                self.line += 1
             return
-        compression = COMPRESSIONS.get(self.file.suffix.lower())
-        with self.file.open("rb") as raw:
-            if compression and not raw.peek(1):
-                raise OSError("the archive has no bytes")
-            stream: Any = raw
-            if compression:
-                stream = io.BufferedReader(pa.CompressedInputStream(raw, compression))
-            head = stream.peek(4096)
-            if ARCHIVE.match(head):
-                raise UserError(
-                    f"{self.where()}: this is an archive. Unpack it or, if it is gzip or zstd, "
-                    "end its name in .gz or .zst."
-                )
-            if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
-                raise UserError(f"{self.where()}: this is UTF-16 or binary. Save it as UTF-8.")
-            if head.startswith(codecs.BOM_UTF8):
-                bom = stream.read(len(codecs.BOM_UTF8))
-                head = head[len(bom) :]
-            spans_lines = SPANS_LINES if self.format == ".json" else SURELY_SPANS_LINES
-            if self.format not in (".json", ".jsonl", ".ndjson"):
+        stream: Any
+        with formats.unpacked(file, kind.compression) as stream:
+            if stream.peek(4096).startswith(codecs.BOM_UTF8):
+                stream.read(len(codecs.BOM_UTF8))
+            is_named_json = formats.named_format(file) == ".json"
+            spans_lines = SPANS_LINES if is_named_json else SURELY_SPANS_LINES
+            if kind.format == "text":
                 yield from self._plain(stream)
-            elif spans_lines.match(head):
+            elif kind.format != "json":
+                values = tables.delimited_values(file, stream, kind, field, MAX_RECORD_BYTES)
+                for line, value in values:
+                    self.line = line
+                    yield from self._cell(value)
+            elif spans_lines.match(stream.peek(4096)):
                 yield from self._json(stream)
             else:
                 yield from self._lines(stream)
+
+    def _cell(self, value: Any) -> Iterator[Text | Skipped]:
+        if isinstance(value, BadRecord):
+            yield self._bad(value)
+        else:
+            yield from self._record({self.options.field: value})
 
     def _bad(self, why: object) -> Skipped:
         if not self.options.skip_bad_lines:
@@ -105,22 +100,11 @@ class _Reader:
             )
         return Skipped(f"{self.where()}: {why}")
 
-    def _column(self, names: Any) -> str:
-        field = self.options.field
-        if field in names:
-            return field
-        if len(alike := [name for name in names if name.lower() == field.lower()]) == 1:
-            return alike[0]
-        raise BadRecord(
-            f"there is no field {field!r}, only {', '.join(map(repr, list(names)[:12])) or 'none'} "
-            "(--text-field or training.text_field chooses another)"
-        )
-
     def _record(self, record: Any) -> Iterator[Text | Skipped]:
         try:
             if not isinstance(record, dict):
                 raise BadRecord(f"expected an object with a {self.options.field!r} field")
-            text = record[self._column(record)]
+            text = record[tables.find_field(record, self.options.field)]
             if not isinstance(text, str):
                 raise BadRecord(f"{self.options.field!r} is {repr(text)[:30]}, not text")
             if not text.isascii():
@@ -171,6 +155,12 @@ class _Reader:
         """Yield the file as one document, without the blank lines at its two ends."""
         started, blank = False, ""
         for chunk in self._decoded(stream):
+            if HOLE in chunk and self.options.format != "text":
+                self.line += chunk.count("\n", 0, chunk.index(HOLE))
+                raise UserError(
+                    f"{self.where()}: a run of zero bytes is not text. Fetch the file again, or "
+                    f'set {FORMAT_KEY} to "text" to keep them.'
+                )
             self.line += chunk.count("\n")
             text, blank = blank + chunk, ""
             if not started:
@@ -212,22 +202,3 @@ class _Reader:
             yield from self._record(record)
             self.line += text.count("\n", at, end)
             at = end
-
-    def _parquet(self) -> Iterator[Text | Skipped]:
-        import pyarrow.parquet as pq
-
-        with pq.ParquetFile(self.file, buffer_size=2**20, pre_buffer=False) as table:
-            try:
-                column = self._column(table.schema_arrow.names)
-            except BadRecord as why:
-                raise UserError(f"{self.file}: {why}.") from None
-            for batch in table.iter_batches(256, columns=[column], use_threads=False):
-                for value in batch.column(0):
-                    try:
-                        text = value.as_py()
-                        record = {column: text.decode() if isinstance(text, bytes) else text}
-                    except UnicodeDecodeError:
-                        yield self._bad("this is not UTF-8")
-                    else:
-                        yield from self._record(record)
-                    self.line += 1

@@ -1,24 +1,28 @@
 """Opens a source's name or path as streams of tokens. Text is tokenized once, into a cache."""
 
 import glob
-import hashlib
+import itertools
 import logging
 import os
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from titanlite import plugins
-from titanlite.data import manifest
+from titanlite.data import identity, manifest
+from titanlite.data.formats import JSON_NAMES, ReadOptions, identify, named_format
 from titanlite.data.hub_dataset import HubDataset
-from titanlite.data.inputs import MANIFEST, TOKEN_FORMATS, expand, file_format, find_files
+from titanlite.data.identity import TokenHash, digest
+from titanlite.data.inputs import MANIFEST, each_once, expand, find_files, is_named_as_tokens
+from titanlite.data.parts import check_together, prepared_folders
 from titanlite.data.prepare import prepare, signature
-from titanlite.data.readers import TextOptions
 from titanlite.data.stream import Stream, check_ids
-from titanlite.data.token_files import TokenFile, open_token_file
+from titanlite.data.token_files import TokenFile
+from titanlite.data.token_formats import open_token_files
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError, did_you_mean
 from titanlite.files import allow_all_open_files, cache_home
@@ -28,6 +32,8 @@ log = logging.getLogger(__name__)
 STDLIB = "python_stdlib"
 C4 = {"c4": "allenai/c4:en:train", "c4_validation": "allenai/c4:en:validation"}
 C4_TEST = "tests/assets/c4_test"
+SAMPLED_RUNS = 1024
+"""About this many runs of ids are checked at start-up, and at least one of each file."""
 VERIFIED_TOKENS = 2**25
 """Checksums of a set up to this size are checked whenever it is opened. Sizes always are."""
 
@@ -35,14 +41,21 @@ VERIFIED_TOKENS = 2**25
 @dataclass(frozen=True)
 class Opened:
     name: str
+    read_as: str
     fingerprint: str
+    first_release_fingerprint: Callable[[], str]
     parts: Iterator[Stream]
     """Local data is one part. Each file of a Hub dataset is a part, fetched when it is asked for."""
     part_count: int = 1
+    hash: TokenHash | None = None
+    """It is set if the fingerprint does not cover every token."""
 
 
-def _digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+class Local(NamedTuple):
+    stream: Stream
+    read_as: str
+    checksums: list[str]
+    """Those of prepared shards."""
 
 
 class Opener:
@@ -51,9 +64,10 @@ class Opener:
         self.cache = Path(cache).expanduser() if cache else cache_home()
         self.foreign: list[Path] = []
         """The token files that have ids which the tokenizer lacks, so another one made them."""
+        self.options_used: dict[str, bool] = {}
 
     def open(
-        self, dataset: str, path: str | None, options: TextOptions, split: str = "train"
+        self, dataset: str, path: str | None, options: ReadOptions, split: str = "train"
     ) -> Opened:
         """Open `path` if it is given, and otherwise the named dataset."""
         if path and dataset in C4 and any(Path(path, "en").glob("c4-*")):  # This is a clone of C4.
@@ -66,8 +80,7 @@ class Opener:
             dataset = STDLIB
         if path or dataset == STDLIB:
             pattern = path or os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py")
-            stream = self.local([pattern], options)
-            return Opened(path or dataset, stream.fingerprint, iter([stream]))
+            return self._identified(path or dataset, self.local([pattern], options))
         if os.path.exists(dataset) and dataset not in C4:
             raise UserError(f"the dataset {dataset!r} is a path. Give it as dataset_path.")
         if "/" not in C4.get(dataset, dataset):
@@ -77,22 +90,49 @@ class Opener:
             )
         return self._remote(dataset, options, split)
 
-    def local(self, inputs: Sequence[str], options: TextOptions) -> Stream:
-        prepared = {p: manifest.prepared_folders(p) for name in inputs for p in expand(name)}
-        if folders := list(dict.fromkeys(f for found in prepared.values() for f in found)):
+    def local(self, inputs: Sequence[str], options: ReadOptions) -> Local:
+        self._note_options(options)
+        prepared = {path: prepared_folders(path) for name in inputs for path in expand(name)}
+        if folders := each_once(folder for found in prepared.values() for folder in found):
             if others := [path for path, found in prepared.items() if not found]:
                 raise UserError(
                     f"{folders[0]} holds prepared shards and {others[0]} does not. Name them apart."
                 )
-            return self._shards(folders)
-        files = find_files(inputs)
-        if any(file_format(file) in TOKEN_FORMATS for file in files):
-            return self._in_place([open_token_file(file) for file in files])
-        folder = self._cached(signature(files, self.tokenizer, options))
-        if not (folder / MANIFEST).exists():
-            log.info("Tokenizing %s into %s.", ", ".join(inputs), folder)
-            prepare(files, folder, self.tokenizer, options)
-        return self._shards([folder])
+            return self._shards(folders, all(map(os.path.exists, inputs)))
+        files = find_files(inputs, options)
+        if any(is_named_as_tokens(file, options) for file in files):
+            return self._in_place(files, options)
+        name = signature(files, self.tokenizer, options)
+        if not all(named_format(file) in (*JSON_NAMES, ".parquet") for file in files):
+            name += "-2"  # The first release cached all other files as plain text.
+        if not (self.cache / name / MANIFEST).exists():
+            if identify(files[0], options).format == "tokens":
+                return self._in_place(files, options)
+            log.info("Tokenizing %s into %s.", ", ".join(inputs), self._cached(name))
+            prepare(files, self.cache / name, self.tokenizer, options)
+        self.options_used["input_format"] = True
+        return self._shards([self.cache / name])
+
+    def warn_of_idle_options(self) -> None:
+        if idle := [key for key, is_used in self.options_used.items() if not is_used]:
+            log.warning("No input is of a kind that %s applies to.", " or ".join(idle))
+
+    def _note_options(self, options: ReadOptions) -> None:
+        for key, value in ("input_format", options.format), ("token_dtype", options.token_dtype):
+            if value:
+                self.options_used.setdefault(key, False)
+
+    def _identified(self, name: str, local: Local) -> Opened:
+        stream, fingerprint = local.stream, identity.fingerprint(local.stream)
+        is_sampled = len(stream) > identity.BLOCK_TOKENS
+        return Opened(
+            name,
+            local.read_as,
+            fingerprint,
+            lambda: identity.first_release_fingerprint(stream, local.checksums),
+            iter([stream]),
+            hash=TokenHash(stream, fingerprint, self.cache) if is_sampled else None,
+        )
 
     def _cached(self, name: str) -> Path:
         try:
@@ -103,24 +143,31 @@ class Opener:
             ) from None
         return self.cache / name
 
-    def _remote(self, name: str, options: TextOptions, split: str) -> Opened:
+    def _remote(self, name: str, options: ReadOptions, split: str) -> Opened:
         dataset = HubDataset(C4.get(name, name), split, self._cached(""))
-        settings = dataset.repo, self.tokenizer.fingerprint, options.field, options.skip_bad_lines
+        settings = dataset.repo, self.tokenizer.fingerprint, *options.of_text
+        self._note_options(options)
+        self.options_used["input_format"] = True
 
-        def parts() -> Iterator[Stream]:
+        def parts() -> Iterator[Local]:
             for file, blob in dataset.files.items():
-                folder = self._cached(_digest(*settings, file, blob or dataset.revision))
+                folder = self._cached(digest(*settings, file, blob or dataset.revision))
                 if not (folder / MANIFEST).exists():
                     log.info("Fetching and tokenizing %s of %s.", file, dataset.repo)
                     prepare([dataset.download(file)], folder, self.tokenizer, options)
                 yield self._shards([folder])
 
-        return Opened(name, _digest(*settings, dataset.files), parts(), len(dataset.files))
+        first = next(fetched := parts())
+        streams = (local.stream for local in itertools.chain([first], fetched))
+        fingerprint = digest(*settings, dataset.files)
+        read_as = f"revision {dataset.revision[:12]}, the first {first.read_as}"
+        return Opened(name, read_as, fingerprint, lambda: fingerprint, streams, len(dataset.files))
 
-    def _shards(self, folders: Sequence[Path]) -> Stream:
+    def _shards(self, folders: Sequence[Path], are_named: bool = True) -> Local:
         files, checksums = [], []
-        contents = [manifest.read(folder) for folder in folders]
-        for folder, found in zip(folders, contents, strict=True):
+        manifests = {folder: manifest.read(folder) for folder in folders}
+        check_together(manifests, are_named)
+        for folder, found in manifests.items():
             if found["tokenizer"]["fingerprint"] != self.tokenizer.fingerprint:
                 raise UserError(
                     f"{folder} was prepared with another tokenizer. Set model.hf_assets_path to "
@@ -132,7 +179,7 @@ class Opener:
                 )
             dtype = np.dtype(found["dtype"]).newbyteorder("<")
             files += [
-                TokenFile(folder / s["file"], dtype, 0, s["tokens"]).check_size()
+                TokenFile(folder / s["file"], dtype, 0, s["tokens"], "shards").check_size()
                 for s in found["shards"]
             ]
             checksums += [shard["sha256"] for shard in found["shards"]]
@@ -142,12 +189,17 @@ class Opener:
         if sum(file.tokens for file in files) <= VERIFIED_TOKENS:
             for folder in folders:
                 manifest.verify(folder)
-        return Stream(files, _digest(checksums), self.vocab_size)
+        stream = Stream(files, self.vocab_size)
+        read_as = manifest.describe_inputs(manifests.values()) or stream.describe()
+        return Local(stream, read_as, checksums)
 
-    def _in_place(self, files: list[TokenFile]) -> Stream:
-        files = [file for file in files if file.tokens]
-        for file in files:
-            check_ids(sample := file.sample(), file, self.vocab_size)
+    def _in_place(self, paths: list[Path], options: ReadOptions) -> Local:
+        self.options_used["token_dtype"] = True
+        files = open_token_files(paths, options.token_dtype, self.tokenizer.vocab_size)
+        stream = Stream(files, self.vocab_size)
+        for file in stream.files:
+            sample = file.sample(runs=min(16, max(1, SAMPLED_RUNS // len(files))))
+            check_ids(sample, file, self.vocab_size)
             if sample.max() >= self.tokenizer.vocab_size:
                 self.foreign.append(file.path)
-        return Stream(files, _digest([file.fingerprint() for file in files]), self.vocab_size)
+        return Local(stream, stream.describe(), [])

@@ -1,9 +1,10 @@
 """Token files joined end to end."""
 
 import bisect
+import collections
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from titanlite.errors import UserError
 
 
 class Stream:
-    def __init__(self, files: Sequence[TokenFile], fingerprint: str, vocab_size: int) -> None:
+    def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
         self.files = [file for file in files if file.tokens]
-        self.fingerprint, self.vocab_size = fingerprint, vocab_size
+        self.vocab_size = vocab_size
         self.starts = [0, *itertools.accumulate(file.tokens for file in self.files)]
         self.span = range(self.starts[-1])
 
@@ -31,14 +32,23 @@ class Stream:
         return max(0, len(self) - 1) // seq_len
 
     def read(self, start: int, out: np.ndarray) -> None:
-        at = self.span[start]
-        while len(out):
-            index = bisect.bisect_right(self.starts, at) - 1
-            file, offset = self.files[index], at - self.starts[index]
-            ids = file.read(offset, len(out))
+        for file, ids in self.runs(start, len(out)):
             out[: len(ids)] = ids
             check_ids(out[: len(ids)], file, self.vocab_size)
-            out, at = out[len(ids) :], at + len(ids)
+            out = out[len(ids) :]
+
+    def runs(self, start: int, count: int) -> Iterator[tuple[TokenFile, np.ndarray]]:
+        """Yield each file's share of these tokens, as it stores them and unchecked."""
+        at = self.span.start + start
+        while count:
+            index = bisect.bisect_right(self.starts, at) - 1
+            ids = self.files[index].read(at - self.starts[index], count)
+            yield self.files[index], ids
+            at, count = at + len(ids), count - len(ids)
+
+    def describe(self) -> str:
+        kinds = collections.Counter(f"{file.format}, in {file.dtype.name}" for file in self.files)
+        return "; ".join(f"{count:,} file(s) as {kind}" for kind, count in kinds.items())
 
 
 def check_ids(ids: np.ndarray, file: TokenFile, vocab_size: int) -> None:
@@ -48,4 +58,5 @@ def check_ids(ids: np.ndarray, file: TokenFile, vocab_size: int) -> None:
         raise UserError(
             f"{file.path} holds the token id {low if low < 0 else high}, outside the model's "
             f"vocabulary of {vocab_size}. Check its tokenizer, or raise model.args.vocab_size."
+            f"{file.width_hint}"
         )

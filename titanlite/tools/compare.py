@@ -17,6 +17,7 @@ SAME, DIFFERENT = 0, 1
 COMPARED = ("loss", "grad_norm")
 RECORDS_VERSION = 1
 NAMES_SHOWN = 8
+FINGERPRINT_VERSION = "data_fingerprint_version"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def compare(folder_a: Path, folder_b: Path, rtol: float | None, plot: Path | Non
         raise UserError(f"--rtol {rtol} should be 0 or more.")
     a, b = _read_run(folder_a), _read_run(folder_b)
     changed = sorted(k for k in a.settings | b.settings if a.settings.get(k) != b.settings.get(k))
+    if f"run.{FINGERPRINT_VERSION}" in changed:  # The fingerprints then say nothing of the data.
+        changed = [key for key in changed if not key.startswith("run.data_fingerprint")]
     print(f"A: {a.folder} ({len(a.steps)} steps)\nB: {b.folder} ({len(b.steps)} steps)")
     print("Settings that differ:" if changed else "The settings are the same.")
     for key in changed:
@@ -151,7 +154,14 @@ def _read_run(path: Path) -> RunRecords:
         facts = read_json(folder / "run.json")
         if facts.get("format_version", 1) > RECORDS_VERSION:
             raise UserError(f"{folder} was written by a newer titanlite. Upgrade this one.")
-        shown = ("versions", "layout", "kernels", "threads", "data_fingerprint")
+        shown = (
+            "versions",
+            "layout",
+            "kernels",
+            "threads",
+            "data_fingerprint",
+            FINGERPRINT_VERSION,
+        )
         settings |= keys.flatten({key: facts[key] for key in shown if key in facts}, "run.")
         for plugin in facts.get("plugins", []):
             settings[f"run.plugins.{Path(plugin['name']).name}"] = plugin["sha256"][:16]

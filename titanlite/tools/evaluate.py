@@ -1,6 +1,7 @@
 """`titanlite eval`: a model's loss on some text."""
 
 import json
+import logging
 import math
 from collections.abc import Sequence
 
@@ -8,14 +9,16 @@ import rich.console
 import rich.progress
 import torch
 
+from titanlite.data.formats import ReadOptions
 from titanlite.data.held_out import HeldOut
-from titanlite.data.readers import TextOptions
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
 from titanlite.nn.context import ForwardContext
 from titanlite.ops.backends import pytorch_kernels
 from titanlite.tools.model import load_for_inference, open_source
+
+log = logging.getLogger(__name__)
 
 DEFAULT_SEQ_LEN = 2048
 BATCH_TOKENS = 4096
@@ -25,7 +28,7 @@ BATCH_TOKENS = 4096
 def evaluate(
     model: str,
     inputs: Sequence[str],
-    options: TextOptions,
+    options: ReadOptions,
     seq_len: int | None,
     dtype: str | None,
     as_json: bool,
@@ -35,7 +38,9 @@ def evaluate(
     source = open_source(model, base)
     tokenizer = load_tokenizer(str(source.tokenizer_path))
     opener = Opener(tokenizer, source.config.vocab_size)
-    stream = opener.local(inputs, options)
+    stream, read_as, _ = opener.local(inputs, options)
+    log.info("Read %s.", read_as)
+    opener.warn_of_idle_options()
     if len(stream) < 2:
         raise UserError(
             f"{', '.join(inputs)} has under two tokens, so there is nothing to predict."

@@ -73,6 +73,7 @@ def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
         "flops_per_token": cost.flops_per_token,
         "peak_flops": rates.peak_flops,
         "data_fingerprint": batches.corpus.fingerprint,
+        "data_fingerprint_version": 2,
         "tokenizer_fingerprint": batches.tokenizer.fingerprint,
     }
     world.on_first(lambda: records.write_start(records.run_folder(config), config, facts))

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from titanlite import plugins
-from titanlite.data.corpus import Corpus, TokenSource
+from titanlite.config.schema import Source
+from titanlite.data.corpus import Corpus, TokenSource, read_options
 from titanlite.data.held_out import HeldOut
 from titanlite.data.loader import Batch, to_microbatch
-from titanlite.data.readers import TextOptions
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
 from titanlite.parallel.mesh import World
+from titanlite.train.checkpointer import saves_checkpoints
+from titanlite.train.data_hashes import HASHES, Hashing
 from titanlite.train.job import Job
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class BatchSource:
         # Rank 0 fetches and tokenizes while the others wait, with no deadline. They then find it done.
         world.on_first(lambda: self._open(last_row))
         world.on_each(lambda: self._open(last_row) if world.rank else None)
+        self.hashing = Hashing(self.corpus, enabled=world.rank == 0 and saves_checkpoints(job))
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -59,19 +62,21 @@ class BatchSource:
     def finish(self, step: int) -> None:
         """Note that `step` is taken. Batches are read ahead, so reading one moves nothing."""
         self.position = self._after(step)
+        self.hashing.start()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "position": self.position._asdict(),
             "global_batch_size": self.job.batching.rows,
             "data": self.identity,
+            **({HASHES: self.hashing.records()} if self.world.rank == 0 else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """If the data is not what it was, reading starts at its first row."""
-        position = Position(**state["position"])
-        is_same_data = state["data"] == self.identity
-        self.start = self.position = position if is_same_data else position._replace(row=0)
+        self.start = self.position = Position(**state["position"])
+
+    def go_to_first_row(self) -> None:
+        self.start = self.position = self.position._replace(row=0)
 
     def _after(self, step: int) -> Position:
         rows = (step - self.start.step) * self.job.batching.rows
@@ -91,6 +96,7 @@ class BatchSource:
         opener = Opener(self.tokenizer, model.vocab_size, config.training.data_cache)
         self.corpus = Corpus(config, opener, last_row)
         self.held_out = self._open_held_out(opener) if config.validation.enable else None
+        opener.warn_of_idle_options()
         self.tokenizer_fits = not opener.foreign
         if opener.foreign:
             problem = f"{opener.foreign[0]} has ids that the tokenizer {name} lacks"
@@ -100,14 +106,25 @@ class BatchSource:
                 )
             log.warning("%s. Set model.hf_assets_path to get bits per byte and samples.", problem)
 
+    def _warn_of_default_validation(self) -> None:
+        asked, training = self.job.requested.validation, self.job.config.training
+        trains_on_c4 = training.dataset == "c4" and not (training.dataset_path or training.sources)
+        if not (asked.dataset or asked.dataset_path or trains_on_c4):
+            log.warning(
+                "No validation data is named, so it is C4's, from the Hub. To validate on your own "
+                "data, set training.holdout = 0.01, say, or validation.dataset_path."
+            )
+
     def _open_held_out(self, opener: Opener) -> HeldOut:
         settings, training = self.job.config.validation, self.job.config.training
         rows = None
         if settings.steps != -1:
             rows = settings.steps * settings.local_batch_size * self.world.layout.data
         if settings.dataset_path or settings.dataset not in ("holdout", *plugins.SOURCES):
-            options = TextOptions(training.text_field, training.skip_bad_lines)
-            opened = opener.open(settings.dataset, settings.dataset_path, options, "validation")
+            self._warn_of_default_validation()
+            name, options = settings.dataset or "", read_options(training, Source())
+            opened = opener.open(name, settings.dataset_path, options, "validation")
+            log.info("Validation data: %s. Read %s", opened.name, opened.read_as)
             held_out = HeldOut(opened.parts, settings.seq_len, rows)
         else:
             sources = self.corpus.sources if settings.dataset == "holdout" else []

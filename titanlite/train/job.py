@@ -148,6 +148,9 @@ def _complete(
     }
     if requested.compile.enable is None:
         defaults["compile.enable"] = compiled
+    if requested.validation.dataset is None:
+        is_held_out = requested.training.holdout and not requested.validation.dataset_path
+        defaults["validation.dataset"] = "holdout" if is_held_out else "c4_validation"
     if model.moe_layers:
         defaults |= _balancing(requested, family.has_balancing_bias(model))
     config, target = keys.updated(requested, defaults), Target(capability, getattr(torch, dtype))

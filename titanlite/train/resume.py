@@ -24,6 +24,7 @@ from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import locate
 from titanlite.train.batches import BatchSource, Position
 from titanlite.train.checkpointer import changes_under_lora, export_folder
+from titanlite.train.data_hashes import identity_as_of
 from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
 from titanlite.train.state import TrainState
@@ -116,16 +117,19 @@ class ResumePlan:
     def restore_position(self, batches: BatchSource) -> None:
         if self.resumed is None:
             return
-        changes = _changes(_flat_data(self.resumed.state["data"]), _flat_data(batches.identity))
+        state = self.resumed.state
+        before = self.world.on_first(lambda: identity_as_of(state, batches.corpus))
+        changes = _changes(_flat_data(before), _flat_data(batches.identity))
         if changes and not self.job.config.checkpoint.allow_new_data:
             raise UserError(
                 f"{self.resumed.path} was trained on other rows: {changes}.\n"
                 "Restore the data and those settings, start afresh in another job.dump_folder, or "
                 "go on with the new data by --checkpoint.allow_new_data."
             )
+        restore(batches, self.resumed)
         if changes:
             log.warning("The data has changed (%s), so reading starts at its first row.", changes)
-        restore(batches, self.resumed)
+            batches.go_to_first_row()
 
     def load_weights(self, model: Decoder) -> None:
         def load() -> None:

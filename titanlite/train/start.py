@@ -54,6 +54,7 @@ def start(
     job = check_fit(job)
 
     batches = BatchSource(job, world, plan.position.row + max(0, steps - done) * job.batching.rows)
+    stack.callback(batches.hashing.stop)
     plan.restore_position(batches)
     check_agreement({f"data ({key})": value for key, value in batches.identity.items()})
     step_records = records.StepRecords(folder)

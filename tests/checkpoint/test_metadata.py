@@ -94,6 +94,13 @@ def test_it_survives_lora_and_a_peft_folder(tmp_path):
     assert_says_the_same(exported(exported(run, tmp_path / "peft", "--adapter"), tmp_path / "hf"))
 
 
+def test_a_resumed_lora_run_remembers_its_longer_rows(tmp_path):
+    source, run = published(tmp_path / "theirs", max_position_embeddings=8), tmp_path / "run"
+    train_from(source, run, "--lora.rank=2", "--training.steps=2", "--training.seq_len=24")
+    train_from(source, run, "--lora.rank=2", "--checkpoint.allow_new_data")
+    assert config_of(exported(run, tmp_path / "hf"))["max_position_embeddings"] == 24
+
+
 def test_a_new_model_states_the_longest_rows_that_it_was_trained_on(tmp_path):
     run, words = tmp_path / "run", ["--checkpoint.enable", "--checkpoint.allow_new_data"]
     for steps, seq_len, stated in [(1, 16, 16), (2, 24, 24), (3, 8, 24)]:

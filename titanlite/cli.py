@@ -8,14 +8,20 @@ import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import NoReturn, get_args
 
 from titanlite import __version__
 from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
 from titanlite.config.schema import InputFormat, TokenDtype
-from titanlite.errors import UserError, refuse_address
-from titanlite.output import configure_logging, report_error, say_once
+from titanlite.errors import INTERRUPTED, UserError, refuse_address
+from titanlite.output import (
+    configure_logging,
+    printable,
+    printing_plain_text,
+    report_error,
+    say_once,
+)
 from titanlite.plan.cards import CARDS
 from titanlite.plugins import import_plugins
 
@@ -27,6 +33,11 @@ CARD_FIGURES = {
     "gpus_per_node": "8 to a node",
 }
 Command = Callable[[argparse.Namespace], int | None]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -132,7 +143,7 @@ def _add_text_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="titanlite", description="Pretrain dense and mixture-of-experts language models."
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -267,7 +278,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _plugin_flags(words: Sequence[str]) -> list[str]:
-    parser = argparse.ArgumentParser("titanlite", add_help=False, allow_abbrev=False)
+    parser = _Parser("titanlite", add_help=False, allow_abbrev=False)
     parser.add_argument("--plugin", action="append", default=[], metavar="NAME")
     return parser.parse_known_args(words)[0].plugin
 
@@ -282,9 +293,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if rest and not args.takes_config:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         args.overrides = [*rest, *(f"--plugin={name}" for name in args.plugin)]
-        return args.run(args) or 0
+        # Training draws a progress bar. A continuation that goes to a file or a pipe is exact.
+        if args.run is _train or (args.run is _generate and not sys.stdout.isatty()):
+            return args.run(args) or 0
+        with printing_plain_text():
+            return args.run(args) or 0
     except UserError as error:
         return report_error(error)
     except KeyboardInterrupt:
         say_once("Interrupted.")
-        return 130
+        return INTERRUPTED

@@ -4,6 +4,9 @@ import difflib
 import re
 from collections.abc import Iterable
 
+INTERRUPTED = 130
+"""The exit status after a Ctrl-C that did not wait."""
+
 
 class UserError(Exception):
     """A mistake in a config, a file or the machine's set-up. The message names the remedy."""

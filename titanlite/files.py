@@ -18,13 +18,22 @@ def allow_all_open_files() -> None:
 
 
 def write_atomically(file: Path, text: str) -> None:
-    temporary = file.with_name(f".{file.name}.{os.getpid()}")
+    write_together({file: text})
+
+
+def write_together(texts: dict[Path, str]) -> None:
+    """If the disk has no room for one of the files, all of them stay as they were."""
+    targets = {file.parent.resolve() / file.name: text for file, text in texts.items()}
+    temporaries = {file: file.with_name(f".{file.name}.{os.getpid()}") for file in targets}
     try:
-        temporary.write_text(text, encoding="utf-8")
-        flush(temporary)
-        temporary.replace(file)
+        for file, temporary in temporaries.items():
+            temporary.write_text(targets[file], encoding="utf-8")
+            flush(temporary)
+        for file, temporary in temporaries.items():
+            temporary.replace(file)
     finally:
-        temporary.unlink(missing_ok=True)
+        for temporary in temporaries.values():
+            temporary.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:

@@ -11,7 +11,7 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from titanlite.errors import UserError
 
@@ -21,6 +21,25 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out the characters that would command a terminal, as they may be in a user's text."""
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class _Printable:
+    """A stream that passes its text through `printable`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        self.stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def printing_plain_text() -> contextlib.AbstractContextManager[object]:
+    """Within this, `print` cannot command a terminal. Nor can a progress bar on standard output."""
+    return contextlib.redirect_stdout(_Printable(sys.stdout) if sys.stdout else None)
 
 
 class _Handler(logging.Handler):

@@ -18,6 +18,7 @@ from titanlite.errors import UserError
 from titanlite.metrics import records
 from titanlite.parallel.mesh import World
 from titanlite.runtime.process_group import RankInfo, process_group
+from titanlite.runtime.signals import StopRequests
 from titanlite.tools.train import check
 from titanlite.train.start import start
 
@@ -38,7 +39,7 @@ def measure(config: Config, rank_info: RankInfo) -> tuple[list[float], list[floa
     with process_group(rank_info, config.comm), contextlib.ExitStack() as stack:
         world = World(job.layout, rank_info.device)
         stack.enter_context(records.claimed(records.run_folder(config), world))
-        trainer = start(job, world, lambda job: job, stack)
+        trainer = start(job, world, lambda job: job, stack, stack.enter_context(StopRequests(None)))
         if trainer is None or not trainer.checkpointer.enabled:
             raise UserError("this job would save nothing. Leave its run folder and checkpoints on.")
         trainer.state.optimizer.create_state()

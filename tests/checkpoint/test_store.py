@@ -166,7 +166,7 @@ def test_a_disk_that_fills_inside_a_large_tensor_is_not_hidden_by_torch_save(tmp
 
 
 def test_a_disk_that_is_full_at_the_start_is_named(half):
-    with mock.patch("titanlite.metrics.records.write_atomically", side_effect=FULL):
+    with mock.patch("titanlite.metrics.records.write_together", side_effect=FULL):
         said = command(*saving(half, steps=6))
     assert said.status == 1
     assert f"cannot write {half}: No space left" in said.err

@@ -1,10 +1,13 @@
 """Absurd values and files get one quick line."""
 
 import json
+import sys
+import tomllib
 
 import pytest
 
 from tests.support.runs import command, job, train
+from titanlite.cli import main
 
 DEEP = "[" * 5000 + "]" * 5000
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 64, "vocab_size": 272}
@@ -45,6 +48,40 @@ def test_a_malformed_file_is_named(tmp_path, name, text, said):
 
 
 def test_control_characters_in_a_users_text_do_not_reach_the_terminal(tmp_path):
-    shown = train(tmp_path / "run", "--job.description=\x1b[2Jgone").out
-    assert r"Job: \x1b[2Jgone" in shown and "\x1b" not in shown
-    assert "\x1b" not in command("train", *job(tmp_path / "b", "--model.name=\x1b[2J")).err
+    codes = "\x1b[2J\x9b2J\x07"
+    run, other, out = (tmp_path / f"{name}{codes}" for name in ("run", "other", "out"))
+    flags = [
+        f"--job.description={codes}gone",
+        f"--job.sample_prompt={codes}",
+        "--checkpoint.enable",
+    ]
+    trained = train(run, *flags, "--job.print_config", "--training.steps=1")
+    assert r"Job: \x1b[2J\x9b2J\x07gone" in trained.out
+    train(other, "--training.steps=1")
+    config = command("config", *job(run, *flags))
+    assert tomllib.loads(config.out)["job"]["description"] == f"{codes}gone"
+    for said in (
+        trained,
+        config,
+        command("compare", run, other),
+        command("export", run, out),
+        command("prepare", tmp_path / "text.txt", "--out", out / "shards"),
+        command("eval", run, codes),
+        command("train", *job(run, f"--model.name={codes}")),
+    ):
+        assert "2J" in said.out + said.err
+        assert not set("\x1b\x9b\x07") & set(said.out + said.err)
+
+
+def test_a_usage_error_spells_out_control_characters(capsys):
+    with pytest.raises(SystemExit):
+        main(["doctor", "\x1b[2J"])
+    assert r"unrecognized arguments: \x1b[2J" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, r"\x1b[2J"), (False, "\x1b[2J")])
+def test_a_continuation_is_exact_except_on_a_terminal(capsys, monkeypatch, is_terminal, shown):
+    monkeypatch.setattr("titanlite.tools.generate.generate", lambda *_: print("\x1b[2J", end=""))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    assert main(["generate", "run", "--prompt=a"]) == 0
+    assert capsys.readouterr().out == shown

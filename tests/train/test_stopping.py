@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.saves import history, names, saving, succeed
 from titanlite.checkpoint import store
-from titanlite.runtime.signals import SIGNAL, stop_requests
+from titanlite.runtime.signals import SIGNAL, StopRequests
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,10 +51,11 @@ def test_the_time_limit_saves_and_stops_each_launch(tmp_path):
 
 def test_a_second_ctrl_c_is_at_once_and_the_handlers_are_put_back():
     before = signal.getsignal(signal.SIGTERM)
-    with stop_requests(None) as cause:
-        assert not cause()
+    with StopRequests(None) as requests:
+        requests.listen()
+        assert not requests.cause()
         signal.raise_signal(signal.SIGINT)
-        assert cause() == SIGNAL
+        assert requests.cause() == SIGNAL
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGTERM) is before

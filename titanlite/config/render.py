@@ -1,6 +1,7 @@
 """Renders the schema and its values as text: a TOML file, `--help`, and docs/config.md."""
 
 import json
+import re
 import typing
 from collections.abc import Iterator
 
@@ -14,7 +15,9 @@ from titanlite.config.torchtitan import HINTS, LACKING, RENAMED, SWITCHES
 
 def to_toml(config: Config) -> str:
     """Return a file that loads back to `config`."""
-    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+    text = tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+    # TOML lets these control characters stand as they are, and a terminal would obey them.
+    return re.sub(r"[\x80-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _describe(field: FieldInfo) -> tuple[str, str]:

@@ -18,7 +18,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 import rich.console
 import rich.status
@@ -32,6 +31,7 @@ from titanlite.data.readers import Skipped, read_documents
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError
 from titanlite.files import write_atomically
+from titanlite.locks import waiting_for
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def prepare(
         names = [name for name in os.listdir(out) if not name.startswith(".")]
         if names and JOURNAL not in names:
             raise UserError(f"{out} already holds other files. Choose an empty folder.")
-        with filelock.FileLock(out / LOCK):
+        with waiting_for(out / LOCK):
             journal = _open_journal(out, f"{signature(files, tokenizer, options)}/{shard_tokens}")
             if not (out / MANIFEST).exists():
                 workers = workers or _cores()

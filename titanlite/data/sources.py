@@ -1,5 +1,6 @@
 """Opens a source's name or path as streams of tokens. Text is tokenized once, into a cache."""
 
+import functools
 import glob
 import itertools
 import logging
@@ -14,12 +15,13 @@ import numpy as np
 
 from titanlite import plugins
 from titanlite.data import identity, manifest
+from titanlite.data.cache_entry import open_entry
 from titanlite.data.formats import JSON_NAMES, ReadOptions, identify, named_format
 from titanlite.data.hub_dataset import HubDataset
 from titanlite.data.identity import TokenHash, digest
 from titanlite.data.inputs import MANIFEST, each_once, expand, find_files, is_named_as_tokens
 from titanlite.data.parts import check_together, prepared_folders
-from titanlite.data.prepare import prepare, signature
+from titanlite.data.prepare import signature
 from titanlite.data.stream import Stream, check_ids
 from titanlite.data.token_files import TokenFile
 from titanlite.data.token_formats import open_token_files
@@ -105,13 +107,16 @@ class Opener:
         name = signature(files, self.tokenizer, options)
         if not all(named_format(file) in (*JSON_NAMES, ".parquet") for file in files):
             name += "-2"  # The first release cached all other files as plain text.
-        if not (self.cache / name / MANIFEST).exists():
-            if identify(files[0], options).format == "tokens":
-                return self._in_place(files, options)
+        is_cached = (self.cache / name / MANIFEST).exists()
+        if not is_cached and identify(files[0], options).format == "tokens":
+            return self._in_place(files, options)
+
+        def fetch() -> list[Path]:
             log.info("Tokenizing %s into %s.", ", ".join(inputs), self._cached(name))
-            prepare(files, self.cache / name, self.tokenizer, options)
+            return files
+
         self.options_used["input_format"] = True
-        return self._shards([self.cache / name])
+        return open_entry(self.cache / name, fetch, self.tokenizer, options, self._shards)
 
     def warn_of_idle_options(self) -> None:
         if idle := [key for key, is_used in self.options_used.items() if not is_used]:
@@ -149,13 +154,15 @@ class Opener:
         self._note_options(options)
         self.options_used["input_format"] = True
 
+        def fetch(file: str) -> list[Path]:
+            log.info("Fetching and tokenizing %s of %s.", file, dataset.repo)
+            return [dataset.download(file)]
+
         def parts() -> Iterator[Local]:
             for file, blob in dataset.files.items():
                 folder = self._cached(digest(*settings, file, blob or dataset.revision))
-                if not (folder / MANIFEST).exists():
-                    log.info("Fetching and tokenizing %s of %s.", file, dataset.repo)
-                    prepare([dataset.download(file)], folder, self.tokenizer, options)
-                yield self._shards([folder])
+                download = functools.partial(fetch, file)
+                yield open_entry(folder, download, self.tokenizer, options, self._shards)
 
         first = next(fetched := parts())
         streams = (local.stream for local in itertools.chain([first], fetched))

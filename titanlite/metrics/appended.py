@@ -21,6 +21,10 @@ class AppendedFile:
         self.unwritten += entry
         self.write_what_waits()
 
+    def size(self) -> int:
+        """Return the bytes on the disk, with any part of an entry that could not be taken back."""
+        return os.path.getsize(self.path) if os.path.isfile(self.path) else 0
+
     def write_what_waits(self) -> None:
         if not self.unwritten:
             return
@@ -49,6 +53,5 @@ class AppendedFile:
             stream.write(self.unwritten)
 
     def _drop_torn_entry(self) -> None:
-        is_torn = self.whole_bytes is not None and self.path.is_file()
-        if is_torn and self.path.stat().st_size > (self.whole_bytes or 0):
-            os.truncate(self.path, self.whole_bytes or 0)
+        if self.whole_bytes is not None and self.size() > self.whole_bytes:
+            os.truncate(self.path, self.whole_bytes)

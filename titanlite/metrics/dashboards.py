@@ -2,8 +2,6 @@
 
 import io
 import logging
-import os
-import socket
 import time
 from pathlib import Path
 from typing import Any
@@ -18,9 +16,8 @@ log = logging.getLogger(__name__)
 class TensorBoard:
     """TensorBoard's own writer has a thread that dies at its first failed write."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
-        self.file = AppendedFile(folder / name)
+    def __init__(self, file: AppendedFile, first_step: int) -> None:
+        self.file = file
         self._add(file_version="brain.Event:2")
         # This hides an earlier launch's points for the steps that are taken again.
         self._add(step=first_step, session_log={"status": "START"})

@@ -61,9 +61,7 @@ class MetricsLogger(contextlib.ExitStack):
         self.health = Health(config, world)
         self.callback(self.health.summarise, rates.tokens_per_step / world.layout.ranks)
         if self.config.enable_tensorboard and (world.rank == 0 or self.config.save_for_all_ranks):
-            events = self.folder / self.config.save_tb_folder
-            events = events / f"rank_{world.rank}" if self.config.save_for_all_ranks else events
-            self.dashboards.append(TensorBoard(events, first_step))
+            self.dashboards.append(TensorBoard(files.events.new(), first_step))
         if self.config.enable_wandb:
             world.on_first(lambda: self.dashboards.append(Wandb(self.folder, config)))
         for dashboard in self.dashboards:

@@ -17,14 +17,15 @@ from typing import Any
 
 import filelock
 
-from titanlite import __version__
+from titanlite import __version__, locks
 from titanlite.config import keys
 from titanlite.config.load import FILES_READ, read_json
 from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
 from titanlite.errors import RunFailure, UserError
-from titanlite.files import flush, sha256, write_atomically
+from titanlite.files import flush, sha256, write_together
 from titanlite.metrics.appended import AppendedFile
+from titanlite.metrics.event_files import EventFiles
 from titanlite.parallel.mesh import World
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 GRADIENTS = "gradients.jsonl"
 STEP_FILES = (METRICS, GRADIENTS)
+UNWRITTEN_EVENTS = "unwritten/events.json"
 RUN = "run.json"
 CONFIG = "config.toml"
 RESOLVED_CONFIG = "config.resolved.toml"
@@ -46,18 +48,18 @@ def run_folder(config: Config) -> Path:
 @contextlib.contextmanager
 def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterator[None]:
     """Hold the folder against other jobs. Where there is `flock`, the lock dies with its process."""
-    lock = filelock.FileLock(folder / ".lock", timeout=3)
-
     is_new = world.rank == 0 and not os.path.exists(folder)
+    held = contextlib.ExitStack()
 
     def claim() -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            lock = locks.lock_at(folder / ".lock")
+            held.enter_context(lock)
         except filelock.Timeout:
             raise UserError(
-                f"another job is running in {folder}. Stop it, or change {key}. If none is, this "
-                f"file system has kept a dead job's lock: delete {lock.lock_file}."
+                f"another job is running in {folder}. Stop it, or change {key}."
+                + locks.if_stale(lock)
             ) from None
         except OSError as error:
             raise UserError(f"cannot write to {folder}: {error.strerror}. Change {key}.") from None
@@ -66,7 +68,7 @@ def claimed(folder: Path, world: World, key: str = "job.dump_folder") -> Iterato
     try:
         yield
     finally:
-        lock.release()
+        held.close()
         with contextlib.suppress(OSError):  # A job that is refused leaves no folder behind.
             if is_new and set(os.listdir(folder)) <= {".lock"}:
                 shutil.rmtree(folder)
@@ -100,23 +102,32 @@ def step_of(line: bytes) -> int:
 
 
 class StepRecords:
-    """The files with a line for each step. Only rank 0 writes them."""
+    """The files that grow with each step. Only rank 0 writes those that have lines."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, config: Config, rank: int) -> None:
+        folder = run_folder(config)
         self.files = {name: AppendedFile(folder / name) for name in STEP_FILES}
+        events = folder / config.metrics.save_tb_folder
+        is_apart = config.metrics.save_for_all_ranks
+        self.events = EventFiles(events / f"rank_{rank}" if is_apart else events)
 
     def append(self, name: str, record: dict[str, Any]) -> None:
         self.files[name].append(f"{json.dumps(_null_if_not_finite(record))}\n".encode())
 
     def unwritten(self) -> dict[str, str]:
-        """Return the lines that still wait, by the names under which a checkpoint holds them."""
+        """Return what still waits, by the names under which a checkpoint holds it."""
         for file in self.files.values():
             file.write_what_waits()
         waiting = {name: file.unwritten for name, file in self.files.items() if file.unwritten}
-        return {f"unwritten/{name}": lines.decode() for name, lines in waiting.items()}
+        texts = {f"unwritten/{name}": lines.decode() for name, lines in waiting.items()}
+        if events := self.events.unwritten():
+            texts[UNWRITTEN_EVENTS] = json.dumps(events)
+        return texts
 
     def catch_up(self, checkpoint: Path) -> None:
-        """Add the lines that a checkpoint holds and the files still lack."""
+        """Add what a checkpoint holds and the files still lack."""
+        if (checkpoint / UNWRITTEN_EVENTS).exists():
+            self.events.catch_up(read_json(checkpoint / UNWRITTEN_EVENTS))
         for name, file in self.files.items():
             if (held := checkpoint / "unwritten" / name).exists():
                 last = 0
@@ -154,12 +165,13 @@ def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
             free = (folder / f"config.edited-{n}.toml" for n in itertools.count(1))
             kept = (folder / name).rename(next(file for file in free if not file.exists()))
             log.warning("%s was edited, and is now %s.", folder / name, kept.name)
-        write_atomically(folder / name, text)
-        write_atomically(folder / RUN, json.dumps(run, indent=2) + "\n")
+        # Without its checksum in run.json, the config would be taken for the user's.
+        texts = {folder / name: text, folder / RUN: json.dumps(run, indent=2) + "\n"}
         if config.job.save_config_file:
             file = folder / config.job.save_config_file
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(file, config.model_dump_json(indent=2))
+            texts[file] = config.model_dump_json(indent=2)
+        write_together(texts)
     except OSError as error:
         raise RunFailure(
             f"cannot write {folder}: {error.strerror}. Free some space and run again."

@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
 
 SIGNAL, TIME_LIMIT, FAULT = 1, 2, 3
 CAUSES = {SIGNAL: "a signal", TIME_LIMIT: "job.time_limit_minutes", FAULT: "an error"}
@@ -18,29 +17,30 @@ def stop_signals() -> list[signal.Signals]:
     return numbers if is_ignored else [*numbers, signal.SIGHUP]
 
 
-@contextlib.contextmanager
-def stop_requests(deadline: float | None) -> Iterator[Callable[[], int]]:
-    """Yield a function that returns why this rank wants to stop, or 0. A second Ctrl-C does not wait."""
-    received: list[int] = []
+class StopRequests(contextlib.ExitStack):
+    """Until `listen` is called, and again after the block, a signal simply ends the process."""
 
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
+    def __init__(self, deadline: float | None) -> None:
+        super().__init__()
+        self.deadline = deadline
+        self.received: list[int] = []
 
-    def cause() -> int:
-        late = deadline is not None and time.monotonic() > deadline
-        if received:
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in stop_signals():
+                self.callback(signal.signal, number, signal.signal(number, self._note))
+
+    def cause(self) -> int:
+        """Return why this rank wants to stop, or 0."""
+        if self.received:
             return SIGNAL
-        return TIME_LIMIT if late else 0
+        is_late = self.deadline is not None and time.monotonic() > self.deadline
+        return TIME_LIMIT if is_late else 0
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in stop_signals() if on_main_thread}
-    try:
-        yield cause
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    def _note(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait.
+        self.received.append(number)
 
 
 def die_with_launcher() -> None:

@@ -27,13 +27,34 @@ import torch
 import torch.distributed as dist
 
 from titanlite import torch_private
-from titanlite.errors import gist
+from titanlite.errors import RunFailure, gist
 from titanlite.output import say_once
 from titanlite.parallel.mesh import World, all_arrive
 from titanlite.runtime.lifeline import Lifeline
 
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 4
+
+
+def failed_collective(error: RuntimeError) -> str | None:
+    """Sum up the error, if it comes from the connection to another rank."""
+    if not (isinstance(error, dist.DistError) or "gloo" in str(error) or "NCCL" in str(error)):
+        return None
+    # Keep the first sentence, without the location in the backend's source.
+    reason = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
+    return f"a collective failed ({reason[:160]})"
+
+
+@contextlib.contextmanager
+def explaining_a_lost_rank(ranks: int) -> Iterator[None]:
+    """A rank can also end before the watchdog has started."""
+    try:
+        yield
+    except RuntimeError as error:
+        if ranks == 1 or not (cause := failed_collective(error)):
+            raise
+        time.sleep(ANSWER_SECONDS)  # Meanwhile a launcher ends this rank, and names the right one.
+        raise RunFailure(f"{cause}. Look for a rank that ended first, in its own log.") from None
 
 
 class Watchdog:
@@ -70,7 +91,7 @@ class Watchdog:
         self.closed.set()
         for thread in self.threads:
             thread.join(2 * ANSWER_SECONDS)
-        if error is not None:
+        if error is not None and not isinstance(error, KeyboardInterrupt):
             self._announce(error)
         self.lifeline.close()
 
@@ -95,12 +116,8 @@ class Watchdog:
                 time.sleep(4 * POLL_SECONDS if alone else 0.2)
 
     def end_if_peer_lost(self, error: RuntimeError) -> None:
-        names_backend = "gloo" in str(error) or "NCCL" in str(error)
-        if (isinstance(error, dist.DistError) or names_backend) and self.ranks > 1:
-            # Keep the first sentence, without the location in the backend's source.
-            reason = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
-            stack = traceback.format_tb(error.__traceback__)
-            self._end(f"a collective failed ({reason[:160]})", stack)
+        if self.ranks > 1 and (cause := failed_collective(error)):
+            self._end(cause, traceback.format_tb(error.__traceback__))
 
     def set_timeout(self, seconds: int) -> None:
         self.seconds, self.last_progress = seconds, time.monotonic()

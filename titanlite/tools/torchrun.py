@@ -11,7 +11,7 @@ import time
 import psutil
 
 from titanlite.config.load import load_config
-from titanlite.errors import RunFailure, UserError
+from titanlite.errors import INTERRUPTED, RunFailure, UserError
 from titanlite.output import configure_logging, outliving_the_terminal, report_error
 from titanlite.runtime.signals import stop_signals
 
@@ -52,7 +52,7 @@ def _nodes(timeout: int) -> tuple[int, list[str]]:
     return nodes, [f"--{name}={value}" for name, value in options.items()]
 
 
-def _forward_stop_signals() -> threading.Event:
+def _forward_stop_signals() -> None:
     """Pass a stop signal on to the ranks, and then wait for them however long they take."""
     asked = threading.Event()
     told: set[int] = set()
@@ -75,12 +75,11 @@ def _forward_stop_signals() -> threading.Event:
         elif number == signal.SIGINT:
             for rank in psutil.Process().children():
                 rank.kill()
-            os._exit(130)
+            os._exit(INTERRUPTED)
 
     threading.Thread(target=tell_ranks, daemon=True).start()
     for each in stop_signals():
         signal.signal(each, handle)
-    return asked
 
 
 @outliving_the_terminal()
@@ -124,7 +123,7 @@ def launch_ranks(words: list[str]) -> int:
     # torchrun allows its ranks only 30 seconds after a signal, so it handles only the urgent one.
     options.append("--signals-to-handle=SIGQUIT")
     os.environ["TITANLITE_LAUNCHER_PID"] = str(os.getpid())  # See die_with_launcher.
-    asked_to_stop = _forward_stop_signals()
+    _forward_stop_signals()
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "--", "titanlite.train", *words]))
     except SignalException as stop:
@@ -139,10 +138,12 @@ def launch_ranks(words: list[str]) -> int:
         exit_codes = [each.exitcode for each in failure.failures.values()]
         if UserError.status in exit_codes:
             return UserError.status  # The rank has said what the mistake was.
-        if asked_to_stop.is_set() and -signal.SIGTERM in exit_codes:
-            log.info("Stopped during start-up, with nothing to save.")
-            return 128 + signal.SIGTERM
         rank, first = failure.get_first_failure()
+        if first.exitcode == INTERRUPTED:
+            return INTERRUPTED  # The rank has said so.
+        if -first.exitcode in stop_signals():  # Ranks catch these while they have work to lose.
+            log.info("Stopped by a signal, with nothing to save. The same command goes on.")
+            return 128 - first.exitcode
         how = "failed"
         if first.exitcode < 0:
             how = f"was killed by {signal.Signals(-first.exitcode).name}"

@@ -19,7 +19,7 @@ from titanlite.metrics.records import run_folder, versions
 from titanlite.models import resolve
 from titanlite.ops.compiler import check_compiler
 from titanlite.ops.devices import capability_of
-from titanlite.output import outliving_the_terminal
+from titanlite.output import outliving_the_terminal, printing_plain_text
 from titanlite.parallel.mesh import World
 from titanlite.plan.cards import CARDS
 from titanlite.plan.startup import REMEDY, check_state_fits, check_step_fits
@@ -28,6 +28,7 @@ from titanlite.runtime.agreement import check_agreement
 from titanlite.runtime.device import determinism
 from titanlite.runtime.process_group import RankInfo, process_group
 from titanlite.runtime.signals import die_with_launcher
+from titanlite.runtime.watchdog import explaining_a_lost_rank
 from titanlite.tools.generate import Sampling, generate
 from titanlite.tools.torchrun import number
 from titanlite.train.checkpointer import saves_checkpoints
@@ -44,18 +45,20 @@ def launch(config: Config) -> Path:
     rank_info = RankInfo.from_environment()
     if config.comm.mode == "fake_backend":
         if rank_info.rank == 0:
-            _dry_run(config, rank_info)
+            with printing_plain_text():
+                _dry_run(config, rank_info)
         return run_folder(config)
     die_with_launcher()
     with determinism(config.debug):
         job = check(config, rank_info)
-        with process_group(rank_info, config.comm):
+        with process_group(rank_info, config.comm), explaining_a_lost_rank(rank_info.ranks):
             if rank_info.device.type == "cuda":
                 allocator.prefer_expandable_segments()
             check_agreement(_facts(config))
             complete = _train_within_memory(job, World(job.layout, rank_info.device), rank_info)
     if complete and saves_checkpoints(job) and config.job.sample_prompt and rank_info.rank == 0:
-        _show_sample(config, config.job.sample_prompt)
+        with printing_plain_text():
+            _show_sample(config, config.job.sample_prompt)
     return run_folder(config)
 
 

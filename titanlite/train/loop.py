@@ -37,17 +37,16 @@ def train(job: Job, world: World, check_fit: Callable[[Job], Job]) -> bool:
     config = job.config
     folder, minutes = records.run_folder(config), config.job.time_limit_minutes
     deadline = time.monotonic() + 60 * minutes if minutes else None
-    with contextlib.ExitStack() as stack:
+    with signals.StopRequests(deadline) as requests, contextlib.ExitStack() as stack:
         stack.enter_context(records.claimed(folder, world))
         watchdog = stack.enter_context(Watchdog(world, config.comm.init_timeout_seconds))
         with watchdog.paused():
-            trainer = start(job, world, check_fit, stack)
+            trainer = start(job, world, check_fit, stack, requests)
             if trainer is None:
                 return True
             trainer.state.callbacks.call("on_start", trainer.batches.start.step)
-        wants_stop = stack.enter_context(signals.stop_requests(deadline))
         try:
-            last = _run_steps(trainer, watchdog, wants_stop)
+            last = _run_steps(trainer, watchdog, requests.cause)
         except RuntimeError as error:
             # SIGTERM is still caught here, and torchrun sends it to a dead rank's neighbours.
             watchdog.end_if_peer_lost(error)

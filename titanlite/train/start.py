@@ -13,6 +13,7 @@ from titanlite.metrics.logger import MetricsLogger
 from titanlite.nn.decoder import meta_decoder
 from titanlite.parallel.mesh import World
 from titanlite.runtime.agreement import check_agreement
+from titanlite.runtime.signals import StopRequests
 from titanlite.train.announce import announce, warn_of_idle_settings
 from titanlite.train.batches import BatchSource
 from titanlite.train.checkpointer import (
@@ -41,10 +42,14 @@ class Trainer(NamedTuple):
 
 
 def start(
-    job: Job, world: World, check_fit: Callable[[Job], Job], stack: contextlib.ExitStack
+    job: Job,
+    world: World,
+    check_fit: Callable[[Job], Job],
+    stack: contextlib.ExitStack,
+    requests: StopRequests,
 ) -> Trainer | None:
     """Make everything ready for the next step. Return nothing if no step is left."""
-    folder, steps = records.run_folder(job.config), job.config.training.steps
+    steps = job.config.training.steps
     plan = ResumePlan(job, world)
     done = plan.position.step
     compiled = is_compiled(job.requested, world, plan.was_compiled)
@@ -57,7 +62,7 @@ def start(
     stack.callback(batches.hashing.stop)
     plan.restore_position(batches)
     check_agreement({f"data ({key})": value for key, value in batches.identity.items()})
-    step_records = records.StepRecords(folder)
+    step_records = records.StepRecords(job.config, world.rank)
     if done >= steps:
         world.on_first(lambda: _finish(job, plan, batches, step_records))
         return None
@@ -80,6 +85,7 @@ def start(
     )
     stack.enter_context(checkpointer)
 
+    requests.listen()  # From here on the run folder changes, and must not be left half-way.
     world.on_first(lambda: _make_way(job, plan, step_records))
     rates = announce(state, batches, plan.run["id"])
     logger = MetricsLogger(job.config, world, rates, done + 1, step_records)

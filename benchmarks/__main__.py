@@ -48,6 +48,7 @@ SECTIONS = {
         "plan": Part("parts.plan", "planned memory and traffic, against real steps"),
         "formats": Part("parts.formats", "the validation loss in each 8-bit format, against bf16"),
         "kill": Part("parts.kill", "recovery from SIGKILL at seeded moments"),
+        "accidents": Part("parts.accidents", "recovery from signals, full disks and the like"),
         "nodes": Part("parts.nodes", "recovery from a lost node and from a cut link"),
     },
 }

@@ -1,9 +1,11 @@
 """No side channel ends a run, and what does end one between steps saves first."""
 
 import errno
+import fcntl
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +17,8 @@ import pytest
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, scalars
 from tests.support.saves import after_backward, assert_same_run, history, names, saving, succeed
+from titanlite import locks
+from titanlite.data import manifest
 from titanlite.data.corpus import Corpus
 from titanlite.data.held_out import HeldOut
 from titanlite.errors import UserError
@@ -64,11 +68,16 @@ def test_records_catch_up_when_their_disk_has_room_again(tmp_path, unbroken):
 def test_records_that_never_got_room_are_completed_from_the_checkpoint(tmp_path, unbroken, steps):
     run = tmp_path / "run"
     full, counting = disk_full_from(2)
+    more = ["--metrics.enable_tensorboard", "--metrics.log_freq=1"]
     with full, counting:
-        assert command(*saving(run, steps=steps)).status == 0
+        assert command(*saving(run, *more, steps=steps)).status == 0
     assert len(history(run)) == 1
+    sizes = []
     for _ in range(2):
-        succeed(saving(run, steps=STEPS))
+        succeed(saving(run, *more, steps=STEPS))
+        sizes.append([file.stat().st_size for file in sorted((run / "tb").iterdir())])
+    assert list(scalars(run / "tb")["lr"]) == list(range(1, STEPS + 1))
+    assert sizes[0] == sizes[1]
     assert_same_run(run, unbroken, STEPS)
     assert (run / "gradients.jsonl").read_bytes() == (unbroken / "gradients.jsonl").read_bytes()
 
@@ -90,6 +99,115 @@ def test_a_deleted_cache_changes_nothing(tmp_path, unbroken):
         said = command(*saving(run, f"--training.data_cache={cache}", steps=STEPS))
     assert said.status == 0, said.err
     assert_same_run(run, unbroken, STEPS)
+
+
+@pytest.mark.parametrize("deleted", ["while it is made", "a shard"])
+def test_a_cache_that_has_lost_files_is_made_again(tmp_path, unbroken, deleted):
+    run, cache = tmp_path / "run", tmp_path / "cache"
+    words, write = saving(run, f"--training.data_cache={cache}", steps=2), manifest.write
+
+    def delete_and_write(*args):
+        patch.stop()
+        shutil.rmtree(cache)
+        write(*args)
+
+    if deleted == "a shard":
+        succeed([*words, "--training.steps=1"])
+        next(cache.glob("*/shard-*")).unlink()
+    else:
+        (patch := mock.patch.object(manifest, "write", delete_and_write)).start()
+    assert "so it was made again" in succeed(words).err
+    assert_same_run(run, unbroken, 2)
+
+
+def test_a_config_is_not_taken_for_the_users_because_run_json_had_no_room(tmp_path):
+    (run := tmp_path / "run").mkdir()
+    (run / f".run.json.{os.getpid()}").symlink_to("/dev/full")
+    said = command(*saving(run, steps=1))
+    assert said.status == 1 and "No space left on device" in said.err
+    succeed(saving(run, steps=1))
+    assert [file.name for file in run.glob("config*")] == ["config.toml"]
+
+
+def test_a_signal_while_the_run_folder_is_rearranged_waits_for_a_save(tmp_path):
+    def interrupted(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    with mock.patch("titanlite.metrics.earlier.set_aside", interrupted):
+        assert "Stopped after step 1 by a signal" in succeed(saving(tmp_path / "run")).out
+
+
+def _with_a_lost_peer(words):
+    lost = RuntimeError("[gloo/transport/tcp/pair.cc:537] Connection reset by peer. This is")
+    with (
+        mock.patch("titanlite.tools.train.check_agreement", side_effect=lost),
+        mock.patch("titanlite.runtime.watchdog.ANSWER_SECONDS", 0),
+    ):
+        return command(*words)[::2]
+
+
+def test_a_rank_that_is_lost_before_the_watchdog_starts_costs_no_traceback(tmp_path):
+    for status, said in on_ranks(2, _with_a_lost_peer, saving(tmp_path / "run")):
+        assert status == 1 and "error: a collective failed (Connection reset by peer)." in said
+
+
+def without_flock(number):
+    return mock.patch.object(fcntl, "flock", side_effect=OSError(number, os.strerror(number)))
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_dead_nodes_lock_is_named_and_deleting_it_works(
+    tmp_path, monkeypatch, number
+):
+    monkeypatch.setattr(locks, "PATIENCE_S", 0.05)
+    (run := tmp_path / "run").mkdir()
+    (run / ".lock").touch()  # An earlier launch, on a mount with flock, has left this.
+    words = saving(run, f"--training.data_cache={tmp_path / 'cache'}", steps=1)
+    left = {}
+
+    def note_locks(*_):
+        left.update({file: file.read_text() for file in run.glob(".lock?*")})
+
+    with without_flock(number):
+        with after_backward(note_locks):
+            assert command(*words).status == 0
+        ((lock, holder),) = left.items()
+        assert not lock.exists()
+        lock.write_text(holder.replace(socket.gethostname(), "a-dead-node"))
+        said = command(*words, "--training.steps=2")
+        assert said.status == 2 and f"delete {lock}." in said.err
+        lock.unlink()
+        succeed([*words, "--training.steps=2"])
+    assert names(run) == ["step-1", "step-2"]
+
+
+def test_without_flock_a_wait_to_tokenize_names_the_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "PATIENCE_S", 0.05)
+    (tmp_path / "text.txt").write_text("Some text.")
+    (out := tmp_path / "shards").mkdir()
+    (lock := out / ".prepare.lock.held").write_text("1\na-dead-node\n")
+    with without_flock(errno.ENOLCK), mock.patch.object(locks.log, "warning") as warning:
+        warning.side_effect = lambda *_: lock.unlink()
+        assert command("prepare", tmp_path / "text.txt", "--out", out).status == 0
+    assert f"delete {lock}." in warning.call_args.args[-1]
+
+
+SEEDS = {
+    11: "SIGUSR1 to every process",
+    20: "a closed terminal",
+    25: "a full disk for TensorBoard",
+    32: "a full disk for rank 1's tensors",
+    38: "a deleted cache",
+}
+
+
+@pytest.mark.slow
+def test_after_a_seeded_accident_the_same_command_ends_as_the_unbroken_run_does():
+    script = [sys.executable, "-m", "benchmarks", "accidents", "--seeds", *map(str, SEEDS)]
+    done = subprocess.run(script, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for seed, kind in SEEDS.items():
+        assert f"seed {seed}: {kind} in " in done.stdout
 
 
 FAULTS = {

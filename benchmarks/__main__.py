@@ -36,6 +36,7 @@ SECTIONS = {
     },
     "parts that print their figures": {
         "data": Part("parts.data", "the speed of prepare, the loader and a late start"),
+        "identity": Part("parts.identity", "what knowing a terabyte of tokens costs a run"),
         "checkpoint": Part("parts.checkpoint", "how long a save pauses training"),
         "export": Part("parts.export", "an export's peak memory against the model's size"),
         "dispatch": Part("parts.dispatch", "the bytes that expert parallelism sends for a token"),

@@ -32,7 +32,9 @@ SAVED_DATASET = Path(__file__).parents[1] / "fixtures/corpora/datasets"
 
 def table(delimiter=",", header=("id", "text"), line_end="\n"):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *enumerate(TEXTS)])
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *enumerate(TEXTS)]
+    )
     return text.getvalue().replace("\n", line_end).encode()
 
 
@@ -99,7 +101,11 @@ REFUSED = [
     ("a.gz", gzip.compress(gzip.compress(b"text")), "gzip inside gzip"),
     ("a.parquet.gz", gzip.compress(parquet(TEXTS)), "parquet inside gzip"),
     *(
-        (name, b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n", "git lfs pull")
+        (
+            name,
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n",
+            "git lfs pull",
+        )
         for name in ("a.txt", "a.parquet", "a.jsonl.zst", "a.csv")
     ),
     ("a.txt", b"%PDF-1.7\n", "PDF"),

@@ -14,7 +14,6 @@ from titanlite.data.formats import ReadOptions
 from titanlite.data.sources import Opener
 from titanlite.errors import UserError
 
-
 FIXTURES = Path(__file__).parents[1] / "fixtures/corpora"
 NARROW, WIDE = SimpleNamespace(vocab_size=2**16), SimpleNamespace(vocab_size=2**16 + 1)
 

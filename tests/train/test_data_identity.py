@@ -38,7 +38,10 @@ def hashed(monkeypatch):
 
 
 def flags(folder, steps, data="tokens"):
-    data_flags = [f"--training.dataset_path={folder / data}", f"--training.data_cache={folder}/cache"]
+    data_flags = [
+        f"--training.dataset_path={folder / data}",
+        f"--training.data_cache={folder}/cache",
+    ]
     return [*data_flags, "--checkpoint.enable", f"--training.steps={steps}"]
 
 

@@ -83,6 +83,13 @@ def test_validation_runs_at_its_interval_and_changes_no_bit_of_training(
     assert on == off and len(on) == 5
 
 
+def test_unnamed_validation_data_is_the_holdout(job):
+    config = job("llama3", "--training.holdout=0.5", "--validation.dataset=None")
+    expected = by_hand(config, byte_ids(TEXTS)[len(byte_ids(TEXTS)) // 2 :])
+    assert config.validation.dataset is None
+    assert on_ranks(1, validate_at_start, config) == [pytest.approx(expected, rel=1e-5)]
+
+
 def test_validating_on_nothing_is_refused(job):
     with pytest.raises(UserError, match="no text to validate on"):
         on_ranks(1, validate_at_start, job("llama3", "--training.holdout=0.001"))

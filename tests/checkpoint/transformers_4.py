@@ -43,7 +43,7 @@ def exports(tmp_path_factory):
     said = {case: command("export", run, run / "hf") for case, run in runs.items()}
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.read_exports", *(r / "hf" for r in runs.values())],
-        env=os.environ | {"PYTHONPATH": os.environ["TRANSFORMERS_4"]},
+        env=os.environ | {"PYTHONPATH": os.environ["OLD_TRANSFORMERS"]},
         capture_output=True,
         text=True,
     )

@@ -56,6 +56,7 @@ def as_tiktoken(gpt2: HuggingFace, file: Path) -> Tokenizer:
     byte = {chr(n): n for n in visible} | {chr(256 + i): n for i, n in enumerate(hidden)}
     ranks = {bytes(map(byte.__getitem__, t)): i for t, i in gpt2.inner.get_vocab().items()}
     file.write_text("".join(f"{base64.b64encode(t).decode()} {i}\n" for t, i in ranks.items()))
+    file.with_name("tokenizer_config.json").write_text('{"pat_str": "llama3"}')
     return load_tokenizer(str(file))
 
 

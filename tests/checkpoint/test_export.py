@@ -133,6 +133,7 @@ def gpt2_as_tiktoken_model(folder):
         for token, rank in vocab.items()
     ]
     (folder / "tokenizer.model").write_bytes(b"".join(lines))
+    (folder / "tokenizer_config.json").write_text('{"pat_str": "llama3"}')
     return folder / "tokenizer.model"
 
 

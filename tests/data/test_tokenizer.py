@@ -31,6 +31,7 @@ def pair(request):
 @pytest.fixture
 def model_file(tmp_path):
     lines = [b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in RANKS.items()]
+    write(tmp_path / "tokenizer_config.json", b'{"pat_str": "llama3"}')
     return write(tmp_path / "tokenizer.model", b"".join(lines))
 
 
@@ -72,7 +73,7 @@ def test_a_sentencepiece_style_tokenizer_marks_each_end_once(tmp_path, monkeypat
     assert opened_ids(out, tokenizer=saved) == [500, *expected, 501]
 
 
-def test_a_tiktoken_file_gets_llama_3s_pattern_and_special_tokens(model_file, tmp_path):
+def test_the_name_llama3_gives_its_pattern_and_special_tokens(model_file, tmp_path):
     file, out = write(tmp_path / "a.txt", b"1234'S<|end_of_text|>"), tmp_path / "out"
     assert run_prepare(file, out, f"--tokenizer={model_file}") == 0
     # Digits split in threes, so "34" does not merge although it ranks first.

@@ -24,7 +24,7 @@ def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) ->
     path = Path(model).expanduser()
     if not path.exists() and hub.is_hub_name(model):
         return hub.download_model(
-            model, ["*.json", "*.jinja", "*model*.safetensors", "tokenizer.model"]
+            model, ["*.json", "*.jinja", "*model*.safetensors", "tokenizer.model", "tiktoken.model"]
         )
     if not path.is_dir():
         raise UserError(

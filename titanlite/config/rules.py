@@ -146,7 +146,7 @@ def idle_keys(config: Config, layers: int, moe_layers: int, on_gpu: bool, ranks:
         ),
         "there is no initial load": (
             not checkpoint.initial_load_path and not checkpoint.initial_load_in_hf,
-            ["checkpoint.initial_load_model_only"],
+            ["checkpoint.initial_load_model_only", "checkpoint.allow_new_tokenizer"],
         ),
         "training.spike_factor is unset": (
             not config.training.spike_factor,

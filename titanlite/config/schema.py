@@ -352,6 +352,8 @@ class CheckpointConfig(Section):
     """With no initial_load_path, start from the weights at model.hf_assets_path."""
     allow_new_data: bool = False
     """Resume although the corpus, tokenizer, seed or row length has changed, from the first row."""
+    allow_new_tokenizer: bool = False
+    """Start from the initial weights although they learned another tokenizer than this job's."""
 
 
 class Validation(Section):

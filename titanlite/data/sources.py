@@ -175,7 +175,7 @@ class Opener:
         manifests = {folder: manifest.read(folder) for folder in folders}
         check_together(manifests, are_named)
         for folder, found in manifests.items():
-            if found["tokenizer"]["fingerprint"] != self.tokenizer.fingerprint:
+            if not self.tokenizer.can_read(folder, found["tokenizer"]["fingerprint"]):
                 raise UserError(
                     f"{folder} was prepared with another tokenizer. Set model.hf_assets_path to "
                     f"{folder / 'tokenizer'}, or prepare it again with the model's."

@@ -12,7 +12,7 @@ from titanlite.data.tokenizer import Tiktoken, Tokenizer
 def hugging_face_files(tokenizer: Tokenizer) -> dict[str, str]:
     files = tokenizer.files()
     if isinstance(tokenizer, Tiktoken):
-        names = {rank: name for name, rank in tokenizer.specials.items()}
+        names = {rank: name for name, rank in tokenizer.added.items()}
         settings = {
             "bos_token": None if tokenizer.bos is None else names[tokenizer.bos],
             "eos_token": names[tokenizer.eos],
@@ -57,7 +57,7 @@ def _as_bpe(tokenizer: Tiktoken) -> tokenizers.Tokenizer:
     )
     merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
 
-    bpe = tokenizers.Tokenizer(models.BPE(vocab | tokenizer.specials, merges, ignore_merges=True))
+    bpe = tokenizers.Tokenizer(models.BPE(vocab | tokenizer.added, merges, ignore_merges=True))
     # In this library's dialect $ is the end of a line, and a + after {m,n} repeats it.
     pattern = tokenizer.pattern.replace("$", r"\z").replace("{1,3}+", "{1,3}")
     bpe.pre_tokenizer = pre_tokenizers.Sequence(
@@ -68,6 +68,7 @@ def _as_bpe(tokenizer: Tiktoken) -> tokenizers.Tokenizer:
     )
     bpe.decoder = decoders.ByteLevel()
     bpe.add_special_tokens(list(tokenizer.specials))
+    bpe.add_tokens([tokenizers.AddedToken(n, normalized=False) for n in sorted(tokenizer.in_text)])
     for bos in tokenizer.opening:
         name = bpe.id_to_token(bos)
         bpe.post_processor = processors.TemplateProcessing(

@@ -31,9 +31,11 @@ class Position(NamedTuple):
 
 
 class BatchSource:
-    def __init__(self, job: Job, world: World, last_row: int) -> None:
+    def __init__(
+        self, job: Job, world: World, last_row: int, recorded_tokenizer: str | None = None
+    ) -> None:
         """Open enough of the data for the rows before `last_row`."""
-        self.job, self.world = job, world
+        self.job, self.world, self.recorded_tokenizer = job, world, recorded_tokenizer
         self.start = self.position = Position()
         # Rank 0 fetches and tokenizes while the others wait, with no deadline. They then find it done.
         world.on_first(lambda: self._open(last_row))
@@ -85,7 +87,7 @@ class BatchSource:
     def _open(self, last_row: int) -> None:
         config, model = self.job.config, self.job.model
         name = config.model.hf_assets_path
-        self.tokenizer = load_tokenizer(name)
+        self.tokenizer = load_tokenizer(name, self.recorded_tokenizer)
         size = self.tokenizer.vocab_size
         if size > model.vocab_size:
             raise UserError(

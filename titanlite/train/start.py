@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,6 +29,7 @@ from titanlite.train.job import Job
 from titanlite.train.kernel_choice import choice_record
 from titanlite.train.resume import ResumePlan
 from titanlite.train.state import TrainState, build_state
+from titanlite.train.weights_tokenizer import check_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +58,13 @@ def start(
     job = job.updated(plan.inherited_settings, compiled=compiled)
     warn_of_idle_settings(job)
     check_last_save(job)
+    if plan.weights and not plan.resumed:
+        world.on_first(functools.partial(check_tokenizer, job.config, plan.weights))
     job = check_fit(job)
 
-    batches = BatchSource(job, world, plan.position.row + max(0, steps - done) * job.batching.rows)
+    last_row = plan.position.row + max(0, steps - done) * job.batching.rows
+    tokenizer = plan.resumed.state["data"]["tokenizer"] if plan.resumed else None
+    batches = BatchSource(job, world, last_row, tokenizer)
     stack.callback(batches.hashing.stop)
     plan.restore_position(batches)
     check_agreement({f"data ({key})": value for key, value in batches.identity.items()})

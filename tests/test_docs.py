@@ -54,7 +54,7 @@ def test_commands_that_need_a_cluster_at_least_parse(page, monkeypatch):
             assert part[1] in PARTS, line
         if not re.match(r"(\w+=\S+ +)*(titanlite|\./run_train\.sh|scripts/)", line):
             continue
-        words = shlex.split(line, comments=True)
+        words = shlex.split(line.partition(" || ")[0], comments=True)
         files = [word.partition("=")[2] for word in words if word.startswith("CONFIG_FILE=")]
         program, *words = [word for word in words if not re.match(r"[A-Z_]+=", word)]
         if program.startswith("scripts/"):

@@ -31,3 +31,14 @@ def test_the_checkpoint_resumes_on_the_shards_with_the_recorded_losses(tmp_path,
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "run"))
     succeed(["train", "checkpoint/step-3/config.toml", "--training.steps=6"])
     np.testing.assert_allclose(history(Path(), ["step", "loss"]), EXPECTED["losses"], rtol=1e-4)
+
+
+def test_adapters_resume_on_a_token_file_with_the_unbroken_losses(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("v1_adapters"), tmp_path / "run"))
+    shutil.copytree(FIXTURES / "checkpoint", "base")
+    (np.arange(5_000_000) * 7 % 251).astype("<u2").tofile("tokens.bin")
+    succeed(["train", "lora/checkpoint/step-3/config.toml", "--training.steps=6"])
+    unbroken = [
+        json.loads(line)["loss"] for line in Path("unbroken.jsonl").read_text().splitlines()
+    ]
+    np.testing.assert_allclose(np.ravel(history(Path("lora"), ["loss"])), unbroken, rtol=1e-4)

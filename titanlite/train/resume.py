@@ -24,7 +24,7 @@ from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import locate
 from titanlite.train.batches import BatchSource, Position
 from titanlite.train.checkpointer import changes_under_lora, export_folder
-from titanlite.train.data_hashes import identity_as_of
+from titanlite.train.data_hashes import HASHES, identity_as_of
 from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
 from titanlite.train.state import TrainState
@@ -121,6 +121,11 @@ class ResumePlan:
         before = self.world.on_first(lambda: identity_as_of(state, batches.corpus))
         changes = _changes(_flat_data(before), _flat_data(batches.identity))
         if changes and not self.job.config.checkpoint.allow_new_data:
+            if HASHES not in state and "content" in changes:
+                changes += (
+                    ". Its release read CSV, and JSON under other names, as plain text, which "
+                    "--training.input_format=text does now. It took no tables, .xz or .bz2 from a folder"
+                )
             raise UserError(
                 f"{self.resumed.path} was trained on other rows: {changes}.\n"
                 "Restore the data and those settings, start afresh in another job.dump_folder, or "

@@ -5,6 +5,7 @@ Imports are inside the commands, so that `--help` and a typo answer without load
 
 import argparse
 import dataclasses
+import errno
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from titanlite import __version__
 from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
 from titanlite.config.schema import InputFormat, TokenDtype
-from titanlite.errors import INTERRUPTED, UserError, refuse_address
+from titanlite.errors import INTERRUPTED, UserError, refuse_address, refuse_unknown_home
 from titanlite.output import (
     configure_logging,
     printable,
@@ -32,6 +33,8 @@ CARD_FIGURES = {
     "network_gb_s": "GB/s to other nodes",
     "gpus_per_node": "8 to a node",
 }
+BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
+"""Even asking whether a path exists can raise these."""
 Command = Callable[[argparse.Namespace], int | None]
 
 
@@ -133,6 +136,11 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
+def _name_or_path(text: str) -> str:
+    refuse_unknown_home("an argument", text)
+    return text
+
+
 def _add_text_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     command.add_argument("--text-field", default="text", help="the field or column with the text")
@@ -196,6 +204,7 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_argument("--out", type=_path, required=True, metavar="DIR", help="an empty folder")
     prepare.add_argument(
         "--tokenizer",
+        type=_name_or_path,
         default="bytes",
         metavar="PATH",
         help="as model.hf_assets_path (default: bytes)",
@@ -213,7 +222,9 @@ def _parser() -> argparse.ArgumentParser:
             metavar="MODEL",
             help="a run folder, a checkpoint, a Hugging Face folder or a Hub name",
         )
-        command.add_argument("--base", help="the weights under LoRA adapters, if they have moved")
+        command.add_argument(
+            "--base", type=_name_or_path, help="the weights under LoRA adapters, if they have moved"
+        )
     for command in (evaluate, generate):
         command.add_argument(
             "--dtype",
@@ -300,6 +311,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return args.run(args) or 0
     except UserError as error:
         return report_error(error)
+    except OSError as error:
+        if error.errno not in BAD_PATH or error.filename is None:
+            raise
+        problem = f"cannot use {error.filename}: {error.strerror}. Check the path."
+        return report_error(UserError(problem))
     except KeyboardInterrupt:
         say_once("Interrupted.")
         return INTERRUPTED

@@ -1,6 +1,7 @@
 """Errors that are the user's to act on. The command line prints them without a traceback."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
 
@@ -26,6 +27,15 @@ def refuse_address(what: str, path: str) -> None:
         raise UserError(
             f"{what} is the address {path}, and titanlite takes only paths here. Mount or copy it, "
             "and give that path."
+        )
+
+
+def refuse_unknown_home(what: str, path: str) -> None:
+    """`~data` is a slip for `~/data` more often than it is the home of a user named data."""
+    if os.path.expanduser(os.path.normpath(path)).startswith("~"):
+        raise UserError(
+            f"{what} is {path}, and there is no such home folder. Begin it with ~/ for your own, "
+            "or give an absolute path."
         )
 
 

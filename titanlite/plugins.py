@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from titanlite.errors import UserError, did_you_mean
+from titanlite.errors import UserError, did_you_mean, refuse_unknown_home
 
 HINT = "If a plug-in defines it, add --plugin FILE."
 
@@ -150,6 +150,7 @@ def _is_file(name: str) -> bool:
 
 
 def _key(name: str) -> str:
+    refuse_unknown_home("a plug-in", name)
     return str(Path(name).expanduser().resolve()) if _is_file(name) else name
 
 

@@ -22,6 +22,11 @@ LLAMA |= {"num_attention_heads": 4, "num_hidden_layers": 2}
         (f"--validation.seq_len={10**9}", "less than or equal to"),
         ("--model.args.n_layers=1000000", "less than or equal to 10000"),
         ("--job.dump_folder=lat\udce9n", "job.dump_folder is not UTF-8"),
+        ("--job.dump_folder=~outputs/a", "Begin it with ~/"),
+        ("--plugin=~plugins/a.py", "Begin it with ~/"),
+        ("--job.dump_folder=a\0b", "job.dump_folder has a null character"),
+        (f"--model.flavor={'a' * 300}", "File name too long"),
+        pytest.param(f"--training.steps={DEEP}", "[[...: it should be a whole", id="deep"),
         ("--training.z_loss=0.1", "Did you mean moe.z_loss_coeff?"),
     ],
 )
@@ -34,11 +39,22 @@ def test_a_flag_past_its_limit_is_named(flag, said):
     ("name", "text", "said"),
     [
         ("job.toml", f"a = {DEEP}", "nested too deeply"),
+        ("job.toml", "a." * 2000 + "a = 1", "nested too deeply"),
+        ("job.toml", "training.steps = 0x" + "f" * 5000, "thousands of digits"),
+        ("config.json", "9" * 5000, "thousands of digits"),
         ("config.json", DEEP, "nested too deeply"),
         ("config.json", json.dumps(LLAMA | {"rope_scaling": "linear"}), "rope_scaling is 'linear'"),
         ("config.json", json.dumps(LLAMA | {"hidden_size": "wide"}), "config.json"),
     ],
-    ids=["deep TOML", "deep JSON", "rope", "a width"],
+    ids=[
+        "deep TOML",
+        "a deep key",
+        "a long number",
+        "long in JSON",
+        "deep JSON",
+        "rope",
+        "a width",
+    ],
 )
 def test_a_malformed_file_is_named(tmp_path, name, text, said):
     (file := tmp_path / name).write_text(text)

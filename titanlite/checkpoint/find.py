@@ -13,7 +13,7 @@ from titanlite.checkpoint.base import places
 from titanlite.checkpoint.dcp import METADATA
 from titanlite.checkpoint.weights import Checkpoint, HuggingFace, Torchtitan, WeightSource
 from titanlite.config.load import read_json, read_text
-from titanlite.errors import UserError, refuse_address
+from titanlite.errors import UserError, refuse_address, refuse_unknown_home
 from titanlite.models.family import Family
 from titanlite.nn.config import ModelConfig
 
@@ -21,6 +21,7 @@ from titanlite.nn.config import ModelConfig
 def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) -> Path:
     """Return the folder that holds the weights, fetching it or checking its checksums."""
     refuse_address("the model", model)
+    refuse_unknown_home("the model", model)
     path = Path(model).expanduser()
     if not path.exists() and hub.is_hub_name(model):
         return hub.download_model(

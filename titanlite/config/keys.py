@@ -76,7 +76,7 @@ def parse_literal(text: str) -> Any:
     if text.lower() in BOOLEANS:
         return BOOLEANS[text.lower()]
     for parse in (int, float, lambda text: tomllib.loads(f"v = {text}")["v"]):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             return parse(text)
     return text
 

@@ -67,7 +67,7 @@ def load_config(
         problems += rules.conflicts(config)
     if problems:
         folder = settings.get("job.dump_folder", Setting(JobConfig().dump_folder, "", "")).value
-        advice = plugins.advice(Path(str(folder)).expanduser() / "run.json")
+        advice = plugins.advice(Path(os.path.expanduser(str(folder).replace("\0", "")), "run.json"))
         raise UserError("\n".join(dict.fromkeys(problems)) + advice)
 
     unused = [
@@ -135,6 +135,8 @@ def read_json(file: Path) -> dict[str, Any]:
         raise UserError(f"{file}: its brackets are nested too deeply. Check the file.") from None
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    except ValueError:
+        raise UserError(f"{file}: a number has thousands of digits. Check the file.") from None
     if not isinstance(value, dict):
         raise UserError(f"{file} should hold a JSON object.")
     return value
@@ -160,7 +162,9 @@ def _read_toml(file: Path) -> dict[str, Any]:
     text = read_text(file)
     FILES_READ.add(file.resolve())
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
+        repr(keys.flatten(table))  # What is too deep or too long for this would fail later.
+        return table
     except RecursionError:
         raise UserError(f"{file}: its brackets are nested too deeply. Check the file.") from None
     except tomllib.TOMLDecodeError as error:
@@ -171,6 +175,8 @@ def _read_toml(file: Path) -> dict[str, Any]:
             if not found.isascii():  # A quote or dash from a web page looks like the plain one.
                 remedy = f"Retype the {unicodedata.name(found, 'character').lower()} there."
         raise UserError(f"{file}: not valid TOML: {error}. {remedy}") from None
+    except ValueError:
+        raise UserError(f"{file}: a number has thousands of digits. Check the file.") from None
 
 
 def _is_ours(key: str) -> bool:
@@ -271,7 +277,8 @@ def _is_quoted_scalar(setting: Setting) -> bool:
 
 
 def _show(value: Any) -> str:
-    return json.dumps(value, default=str, ensure_ascii=False)
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def _quote(setting: Setting) -> str:

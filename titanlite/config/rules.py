@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from titanlite import plugins
 from titanlite.config import keys
 from titanlite.config.schema import Config
-from titanlite.errors import UserError, refuse_address
+from titanlite.errors import UserError, refuse_address, refuse_unknown_home
 
 CONVERTERS = [
     f"quantize.{part}.{kind}" for part in ("linear", "grouped_mm") for kind in ("float8", "mx")
@@ -17,6 +17,10 @@ PATHS = [
     *("validation.dataset", "validation.dataset_path"),
     *("checkpoint.folder", "checkpoint.initial_load_path", "metrics.save_tb_folder"),
     *("profiling.save_traces_folder", "profiling.save_memory_snapshot_folder"),
+]
+FROM_HOME = [
+    *("job.dump_folder", "model.flavor", "model.hf_assets_path", "training.data_cache"),
+    *("checkpoint.folder", "checkpoint.initial_load_path"),
 ]
 EXPERT_ARGS = [
     f"model.args.{prefix}"
@@ -37,6 +41,8 @@ def conflicts(config: Config) -> Iterator[str]:
         is_ours = key.partition(".")[0] in Config.model_fields
         if isinstance(value, str) and re.search(r"[\ud800-\udfff]", value):
             yield f"{key} is not UTF-8, so the run could not record it. Use another name."
+        if isinstance(value, str) and "\0" in value and key in PATHS:
+            yield f"{key} has a null character, which no path can hold. Remove it."
         if value == "" and is_ours and key != "job.description":
             yield f"{key} is empty. Give it a value, or remove it."
     paths = [(key, flat[key]) for key in PATHS]
@@ -44,6 +50,8 @@ def conflicts(config: Config) -> Iterator[str]:
     for key, path in paths:
         try:
             refuse_address(key, path or "")
+            if key in FROM_HOME:
+                refuse_unknown_home(key, path or "")
         except UserError as error:
             yield str(error)
     for key in ("training.extra_losses", "training.callbacks"):

@@ -1,6 +1,7 @@
 """The run folder: who may write to it, and the files that say what ran."""
 
 import contextlib
+import errno
 import hashlib
 import importlib.metadata
 import itertools
@@ -173,8 +174,10 @@ def write_start(folder: Path, config: Config, facts: dict[str, Any]) -> None:
             texts[file] = config.model_dump_json(indent=2)
         write_together(texts)
     except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        place, remedy = (folder, "Free some space") if is_full else (error.filename, "Fix that")
         raise RunFailure(
-            f"cannot write {folder}: {error.strerror}. Free some space and run again."
+            f"cannot write {place or folder}: {error.strerror}. {remedy} and run again."
         ) from None
 
 

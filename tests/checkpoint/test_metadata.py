@@ -144,7 +144,8 @@ def test_ids_and_template_are_not_kept_for_a_tokenizer_with_other_ids(tmp_path):
     source = published(tmp_path / "theirs")
     backwards = {bytes([n]): 256 - n for n in range(256)}
     other = save_tokenizer(tmp_path / "other", Tiktoken(".", backwards, {"<|endoftext|>": 0}))
-    said = train_from(source, tmp_path / "run", f"--model.hf_assets_path={other}")
+    words = f"--model.hf_assets_path={other}", "--checkpoint.allow_new_tokenizer"
+    said = train_from(source, tmp_path / "run", *words)
     assert "does not keep its token ids" in said.err
     model = from_folder(out := exported(tmp_path / "run", tmp_path / "hf"))
     assert (model.config.eos_token_id, model.config.pad_token_id) == (0, None)

@@ -1,5 +1,6 @@
 """Writes torch.distributed.checkpoint's files, and reads them without running code from them."""
 
+import functools
 import io
 import pickle
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
+from titanlite.checkpoint.pieces import Piece, assemble
 from titanlite.errors import UserError
 from titanlite.nn.init import Region
 
@@ -86,31 +88,22 @@ class DcpTensors:
 
     def read(self, name: str, region: Region) -> Tensor:
         entry = self.entries[name]
-        out = torch.empty([s.stop - s.start for s in region], dtype=entry.properties.dtype)
-        filled = 0
-        for chunk in entry.chunks:
-            in_chunk, in_out = [], []
-            for wanted, offset, size in zip(region, chunk.offsets, chunk.sizes, strict=True):
-                start, stop = max(wanted.start, offset), min(wanted.stop, offset + size)
-                in_chunk.append(slice(start - offset, stop - offset))
-                in_out.append(slice(start - wanted.start, stop - wanted.start))
-            if all(overlap.start < overlap.stop for overlap in in_chunk):
-                part = self._chunk(name, chunk.offsets)[tuple(in_chunk)]
-                if part.shape == out.shape:
-                    return part
-                out[tuple(in_out)] = part
-                filled += part.numel()
-        if filled != out.numel():
-            raise UserError(f"{self.folder} holds only a part of {name}. Use another checkpoint.")
-        return out
+        if any(s.start == s.stop for s in region):
+            return torch.empty([s.stop - s.start for s in region], dtype=entry.properties.dtype)
+        pieces = (
+            Piece(chunk.offsets, chunk.sizes, functools.partial(self._chunk, name, chunk.offsets))
+            for chunk in entry.chunks
+        )
+        return assemble(name, pieces, region, self.folder)
 
-    def _chunk(self, name: str, offsets: torch.Size) -> Tensor:
+    def _chunk(self, name: str, offsets: torch.Size, region: Region) -> Tensor:
         place = self.places[MetadataIndex(name, offsets)]
         file = self.folder / Path(place.relative_path).name
         try:
             with file.open("rb") as stream:
                 stream.seek(place.offset)
-                return torch.load(io.BytesIO(stream.read(place.length)), "cpu", weights_only=True)
+                chunk = torch.load(io.BytesIO(stream.read(place.length)), "cpu", weights_only=True)
         except Exception as error:
             reason = getattr(error, "strerror", "it is cut off or damaged")
             raise UserError(f"cannot read {name} from {file}: {reason}.") from None
+        return chunk[region]

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from titanlite.checkpoint.adapted import PEFT_CONFIG
 from titanlite.checkpoint.convert import to_theirs
-from titanlite.checkpoint.hf_files import INDEX
 from titanlite.checkpoint.metadata import GENERATION_CONFIG, read_metadata
+from titanlite.checkpoint.safetensor_files import INDEX
 from titanlite.checkpoint.weights import BALANCING_BIAS, WeightSource, hf_rule
 from titanlite.data.chat_template import TEMPLATE_FILE, ChatTemplate
 from titanlite.data.tokenizer import Tokenizer

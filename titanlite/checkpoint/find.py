@@ -1,21 +1,30 @@
 """Opens a MODEL: a run folder, a checkpoint, a Hugging Face or PEFT folder, or a Hub name."""
 
 import contextlib
+import logging
 import os
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
 from titanlite import hub
-from titanlite.checkpoint import store
+from titanlite.checkpoint import store, torchtitan_numerics
 from titanlite.checkpoint.adapted import PEFT_CONFIG, from_checkpoint, from_peft
 from titanlite.checkpoint.base import places
 from titanlite.checkpoint.dcp import METADATA
-from titanlite.checkpoint.weights import Checkpoint, HuggingFace, Torchtitan, WeightSource
+from titanlite.checkpoint.safetensor_files import SHARDED, has_safetensors
+from titanlite.checkpoint.torchtitan import TorchtitanDcp, TorchtitanHf
+from titanlite.checkpoint.weights import Checkpoint, HuggingFace, WeightSource
 from titanlite.config.load import read_json, read_text
 from titanlite.errors import UserError, refuse_address, refuse_unknown_home
+from titanlite.models import read_hf_config
 from titanlite.models.family import Family
 from titanlite.nn.config import ModelConfig
+
+log = logging.getLogger(__name__)
+
+OPT_IN_METADATA = "metadata.pkl"
+"""It marks the format of torchtitan 0.4's TorchCheckpointingManager."""
 
 
 def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) -> Path:
@@ -41,9 +50,9 @@ def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) ->
     for folder in (path, path / _checkpoint_folder(path)):
         if steps := store.saved_steps(folder):
             if not any(store.is_ours(folder / f"step-{step}") for step in steps):
-                return folder / f"step-{steps[-1]}"
+                return _newest_finished([folder / f"step-{step}" for step in steps])
             return store.newest_whole(folder, steps, check)
-    if any((path / name).exists() for name in ("config.json", PEFT_CONFIG, METADATA)):
+    if holds_weights(path):
         return path
     raise UserError(
         f"{model} holds no checkpoint and no config.json. Training saves one with --checkpoint.enable."
@@ -62,14 +71,28 @@ def open_model(
     if (path / PEFT_CONFIG).exists():
         base_name = base or read_json(path / PEFT_CONFIG).get("base_model_name_or_path")
         return from_peft(path, _open_base(path, base_name, expected))
-    if (path / "config.json").exists():
+    has_config = (path / "config.json").exists()
+    is_dcp = (path / METADATA).exists() and not has_safetensors(path)
+    if has_config and not (is_dcp or (path / SHARDED).is_dir()):
         return HuggingFace(path)
-    if expected is None:
+    if not (is_dcp or has_safetensors(path)):
         raise UserError(
-            f"{path} is a torchtitan checkpoint, which does not record its model. Train from it with "
-            "its TOML file and --checkpoint.initial_load_path."
+            f"{path} is in the pickled format of torchtitan's TorchCheckpointingManager, which is not "
+            "read. Have torchtitan save it with last_save_in_hf, or with its CheckpointManager."
         )
-    return Torchtitan(path, *expected)
+    model = read_hf_config(path) if has_config else expected
+    if model is None:
+        raise UserError(
+            f"{path} has no config.json, as a torchtitan checkpoint does not record its model. Train "
+            "from it with --checkpoint.initial_load_path, or put its config.json and tokenizer there."
+        )
+    source = TorchtitanDcp(path, *model) if is_dcp else TorchtitanHf(path, *model)
+    if (
+        expected is None
+    ):  # A job compares its own settings, once the weights have been found to fit.
+        for note in torchtitan_numerics.differences(source, source.family, source.config, None):
+            log.warning("%s", note)
+    return source
 
 
 def find_base(adapters: Checkpoint, named: str | None) -> WeightSource:
@@ -110,6 +133,20 @@ def _open_base(
         raise UserError(
             f"{adapters} holds adapters, and their base cannot be opened: {error}"
         ) from None
+
+
+def holds_weights(folder: Path) -> bool:
+    markers = ("config.json", PEFT_CONFIG, METADATA, OPT_IN_METADATA)
+    return any((folder / name).exists() for name in markers) or has_safetensors(folder)
+
+
+def _newest_finished(steps: list[Path]) -> Path:
+    """torchtitan writes into a step's folder directly, so a killed run leaves an unfinished one."""
+    for step in reversed(steps):
+        if holds_weights(step):
+            return step
+        log.warning("%s is skipped, since its save did not finish.", step)
+    raise UserError(f"{steps[0].parent} holds no finished checkpoint. Use another run.")
 
 
 def _checkpoint_folder(run: Path) -> str:

@@ -1,9 +1,10 @@
-"""Weights in our format, Hugging Face's or torchtitan's, read under our names."""
+"""Weights in our format or Hugging Face's, read under our names."""
 
 import contextlib
 import functools
 import hashlib
 import logging
+import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ from titanlite.checkpoint import store
 from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, their_shapes
 from titanlite.checkpoint.dcp import DcpTensors
 from titanlite.checkpoint.hf_files import HfTensors
+from titanlite.checkpoint.safetensor_files import SHARDED
 from titanlite.errors import UserError
 from titanlite.files import sha256
 from titanlite.models import FAMILIES, make_model_config, read_hf_config
@@ -46,6 +48,8 @@ class WeightSource:
     """The seed of the run, for buffers that are not saved."""
     was_adapted = False
     """Adapters were trained on it. If their model is tied, a head of its own was never used."""
+    torchtitan_releases: tuple[str, ...] = ()
+    """If torchtitan wrote it, the releases that may have."""
 
     def __init__(self, path: Path, family_name: str, config: ModelConfig) -> None:
         self.path, self.family_name, self.config = path, family_name, config
@@ -67,12 +71,17 @@ class WeightSource:
     def fingerprint(self) -> str:
         """Return a hash of every byte of the weights' files."""
         files = sorted([*self.path.glob("*.safetensors"), *self.path.glob("*.distcp")])
+        files = files or sorted((self.path / SHARDED).glob("*.safetensors"))
         with ThreadPoolExecutor() as pool:
             return hashlib.sha256("".join(pool.map(sha256, files)).encode()).hexdigest()[:32]
 
     def rule(self, name: str) -> Rule | None:
         """Return the rule for our tensor `name`, or None if the format lacks it, so it is zero."""
         raise NotImplementedError
+
+    def stored_shapes(self, rule: Rule, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Return the stored tensors that our tensor of `shape` is read from."""
+        return their_shapes(rule, shape)
 
     def read(self, name: str, shape: tuple[int, ...], region: Region) -> Tensor:
         rule = self.rule(name)
@@ -105,7 +114,7 @@ class WeightSource:
         expected: dict[str, tuple[int, ...]] = {}
         for name, tensor in wanted.items():
             if rule := self.rule(name):
-                expected |= their_shapes(rule, tuple(tensor.shape))
+                expected |= self.stored_shapes(rule, tuple(tensor.shape))
         check_shapes(expected, self.tensors, self.path)
         is_tied = EMBEDDINGS in wanted and HEAD not in wanted
         if is_tied and not self.was_adapted and self.has_own_head():
@@ -122,12 +131,14 @@ class WeightSource:
             and not name.startswith(other_state)
             and not name.endswith(buffers)
         ]
+        if is_tied and not self.was_adapted:  # A stored head is a copy, so nothing is lost with it.
+            unused = [name for name in unused if name != self._stored_as(HEAD)]
         if unused:
             log.warning(
-                "%d tensor(s) of %s are not part of this model, such as %s.",
+                "%d tensor(s) of %s are not part of this model: %s.",
                 len(unused),
                 self.path,
-                unused[0],
+                _summary(unused),
             )
 
     @torch.no_grad()
@@ -169,11 +180,15 @@ class Checkpoint(WeightSource):
 
 
 class HuggingFace(WeightSource):
-    def __init__(self, path: Path) -> None:
-        family, config = read_hf_config(path)
+    tensors: HfTensors
+
+    def __init__(self, path: Path, model: tuple[Family, ModelConfig] | None = None) -> None:
+        """`model` is what the folder holds. Unset, its config.json says."""
+        family, config = model or read_hf_config(path)
         super().__init__(path, family.name, config)
         self.tensors = HfTensors(path)
-        if config.tie_embeddings and self.has_own_head():
+        says_tied = config.tie_embeddings and (path / "config.json").exists()
+        if says_tied and self.has_own_head():
             log.warning(
                 "%s says that it ties its embeddings, but holds two different matrices. Both are kept.",
                 path,
@@ -189,38 +204,27 @@ class HuggingFace(WeightSource):
                 return stored[0]
         fused = find_rule(FUSED_EXPERT_RULES, name)
         rule = hf_rule(self.family, self.config, name)
-        if rule and fused and "#" in rule.theirs[0] and fused.theirs[0] in self.tensors.shapes:
+        if rule is None:  # torchtitan stores a balancing bias that DeepSeek-V2's class lacks.
+            bias = find_rule(self.family.rules, name)
+            return bias if bias and bias.theirs[0] in self.tensors.shapes else None
+        if fused and "#" in rule.theirs[0] and fused.theirs[0] in self.tensors.shapes:
             return fused
         return rule
 
 
-class Torchtitan(WeightSource):
-    """A torchtitan checkpoint. It holds no config, so it is read as the model that is expected."""
-
-    def __init__(self, path: Path, family: Family, config: ModelConfig) -> None:
-        super().__init__(path, family.name, config)
-        self.tensors = DcpTensors(path)
-        self.prefix = "" if "norm.weight" in self.tensors.shapes else "model."
-
-    def rule(self, name: str) -> Rule | None:
-        common = [
-            Rule(f"layers.*.{BALANCING_BIAS}", "layers.*.moe.expert_bias"),
-            Rule(
-                "layers.*.moe.experts.w13", ("layers.*.moe.experts.w1", "layers.*.moe.experts.w3")
-            ),
-        ]
-        rule = find_rule([*self.family.torchtitan_rules, *common], name) or Rule(name, (name,))
-        rule = rule._replace(theirs=tuple(self.prefix + theirs for theirs in rule.theirs))
-        if name.endswith(BALANCING_BIAS) and rule.theirs[0] not in self.tensors.shapes:
-            return None
-        return rule
-
-    def read(self, name: str, shape: tuple[int, ...], region: Region) -> Tensor:
-        if not name.endswith(self.family.torchtitan_paired):
-            return super().read(name, shape, region)
-        weight = super().read(name, shape, tuple(slice(0, size) for size in shape))
-        pairs = weight.unflatten(0, (-1, self.config.qk_width // 2, 2))
-        return pairs.transpose(1, 2).flatten(0, 2)[region]
+def _summary(names: list[str]) -> str:
+    """Name a tensor of each part that `names` has, such as a layer or an average of the weights."""
+    by_part: dict[str, list[str]] = {}
+    for name in sorted(names):
+        part = re.sub(r"\d+", "*", name.removeprefix("model."))
+        by_part.setdefault(part if part.startswith("layers.") else part.split(".")[0], []).append(
+            name
+        )
+    examples = [
+        f"{first} and {len(rest)} like it" if rest else first for first, *rest in by_part.values()
+    ]
+    examples.sort(key=lambda text: text.startswith(("layers.", "model.layers.")))
+    return ", ".join(examples[:8] + ["and others"] * (len(examples) > 8))
 
 
 def hf_rule(family: Family, config: ModelConfig, name: str) -> Rule | None:

@@ -36,8 +36,6 @@ class Family:
     rules: Sequence[Rule]
     has_balancing_bias: Callable[[ModelConfig], bool] = lambda model: False
     """Whether the Hugging Face class has one. If not, the auxiliary loss balances by default."""
-    torchtitan_rules: Sequence[Rule] = ()
-    """The rules for the tensors that torchtitan's checkpoints hold differently from ours."""
     torchtitan_paired: tuple[str, ...] = ()
     """The weights whose rotary pairs are adjacent in torchtitan, and half a head apart here."""
 

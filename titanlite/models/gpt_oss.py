@@ -4,7 +4,7 @@ from typing import Any
 
 from titanlite.errors import UserError
 from titanlite.models import hf
-from titanlite.models.family import Family, Json, Rule
+from titanlite.models.family import Family, Json
 from titanlite.nn.config import ModelConfig
 
 _20B = {
@@ -130,11 +130,5 @@ FAMILY = Family(
         hf.in_layer("moe.experts.b13", "mlp.experts.gate_up_proj_bias", interleaved=True),
         hf.in_layer("moe.experts.w2", "mlp.experts.down_proj", transposed=True),
         hf.in_layer("moe.experts.b2", "mlp.experts.down_proj_bias"),
-    ],
-    torchtitan_rules=[
-        Rule("layers.*.moe.experts.w13", "layers.*.moe.experts.mlp1_weight", interleaved=True),
-        Rule("layers.*.moe.experts.b13", "layers.*.moe.experts.mlp1_bias", interleaved=True),
-        Rule("layers.*.moe.experts.w2", "layers.*.moe.experts.mlp2_weight"),
-        Rule("layers.*.moe.experts.b2", "layers.*.moe.experts.mlp2_bias"),
     ],
 )

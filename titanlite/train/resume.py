@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from titanlite import hub
-from titanlite.checkpoint import store
+from titanlite.checkpoint import store, torchtitan_numerics
 from titanlite.checkpoint.adapted import Adapted
-from titanlite.checkpoint.find import find_base, find_model, open_model
+from titanlite.checkpoint.find import find_base, find_model, holds_weights, open_model
 from titanlite.checkpoint.stateful import Stateful, check_all_read, restore
 from titanlite.checkpoint.weights import Checkpoint, WeightSource
 from titanlite.config import keys
@@ -155,6 +155,7 @@ class ResumePlan:
         if resumed is None:
             if self.weights is not None:
                 log.info("Starting from the weights in %s.", self.weights.path)
+                self._compare_with_torchtitan(self.weights, state.job)
             return
         before = keys.defaults() | self._settings_before()
         callbacks = state.callbacks.states()
@@ -182,6 +183,14 @@ class ResumePlan:
                 log.warning("%s is now %s.", path, moved.name)
                 if export_folder(path).exists():
                     store.set_aside(export_folder(path), "superseded")
+
+    def _compare_with_torchtitan(self, weights: WeightSource, job: Job) -> None:
+        if releases := weights.torchtitan_releases:
+            log.info("They are read as a checkpoint of torchtitan %s.", " or ".join(releases))
+        for note in self.world.on_first(
+            lambda: torchtitan_numerics.differences(weights, job.family, job.model, job.config)
+        ):
+            log.warning("%s", note)
 
     def _open(self, name: str) -> WeightSource:
         return open_model(find_model(name, self._damage), (self.job.family, self.job.model))
@@ -269,10 +278,10 @@ class ResumePlan:
                 "--checkpoint.enable, or choose another job.dump_folder."
             )
         paths = [self.folder / f"step-{step}" for step in steps]
-        if not any(map(store.is_ours, paths)) and (paths[-1] / ".metadata").exists():
+        if not any(map(store.is_ours, paths)) and any(map(holds_weights, paths)):
             raise UserError(
                 f"{self.folder} holds torchtitan's checkpoints. To start from their weights, choose "
-                f"another job.dump_folder and set checkpoint.initial_load_path = {str(paths[-1])!r}."
+                f"another job.dump_folder and set checkpoint.initial_load_path = {str(self.folder)!r}."
             )
         return steps if settings.load_step == -1 else [settings.load_step]
 

@@ -66,8 +66,7 @@ def open_as(path, name, *more):
 def advised(notes, release):
     """The flags that a user would take from the messages, knowing which release trained the model."""
     meant = [note for note in notes if re.search(rf"torchtitan [\d. or]*{release}[ ,]", note)]
-    flags = [flag for note in meant for flag in re.findall(r"--model\S+", note)]
-    return [flag for flag in flags if "sliding_window" not in flag]  # The fixtures shrink it.
+    return [flag for note in meant for flag in re.findall(r"--model\S+", note)]
 
 
 def logits_error(source, saved, release, name):
@@ -120,7 +119,7 @@ def test_each_setting_that_is_advised_for_deepseek_is_needed(saved, release, nee
         ("0.3", "llama3", [], "--model.args.mask_documents=true"),
         ("0.2", "qwen3", ["--model.args.tie_embeddings=false"], "tie_embeddings=true"),
         ("0.2", "qwen3_moe", [], None),
-        ("0.2", "gpt_oss", ["--model.args.sliding_window=128"], "--moe.bias_update_rate=0.001"),
+        ("0.2", "gpt_oss", [], "--moe.bias_update_rate=0.001"),
         ("0.3", "deepseek_671b", ["--model.args.score_func=softmax"], "No setting matches"),
         ("0.2", "deepseek_671b", [], "--model.args.num_limited_groups=8"),
         ("0.3", "deepseek_16b", ["--model.args.rope_scaling=none"], "rope_scaling=yarn"),
@@ -137,6 +136,26 @@ def test_a_difference_is_named_and_an_equal_model_gets_no_message(
 ):
     _, notes = open_as(saved / release / name / "dcp", name, *flags)
     assert any(said in note for note in notes) if said else not notes
+
+
+LLAMA_1B = {"dim": 2048, "n_layers": 16}
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "flavor", "changes", "advice"),
+    [
+        ("0.4", "deepseek_16b", "236B", {}, "norm_eps = 1e-06"),
+        ("0.3", "deepseek_16b", "16B", {"top_k": 2, "mscale": 1.0}, "top_k = 6, mscale = 0.7"),
+        ("0.3", "llama3", "8B", LLAMA_1B | {"rope_factor": 32.0}, "rope_factor = 8.0"),
+        ("0.4", "llama3", "8B", LLAMA_1B, "rope_factor = 32.0"),
+    ],
+)
+def test_a_full_size_model_is_compared_with_torchtitans_flavor_of_that_size(
+    saved, release, name, flavor, changes, advice
+):
+    source, _ = open_as(saved / release / name / "dcp", name)
+    model = source.family.flavors[flavor].model_copy(update=changes)
+    assert differences(source, source.family, model, None)[0].endswith(f"with {advice}")
 
 
 @pytest.mark.parametrize(("release", "name", "form"), WITHOUT_BIAS)

@@ -17,10 +17,9 @@ ROPE_KEYS = {
     "yarn": ("rope_factor", "original_seq_len", "beta_slow", "beta_fast", "yarn_truncate"),
     "none": (),
 }
-ROUTING_KEYS = (
-    *("top_k", "score_func", "route_norm", "route_scale"),
-    *("num_expert_groups", "num_limited_groups", "swiglu_limit"),
-)
+ROUTING_KEYS = ("score_func", "route_norm", "route_scale", "swiglu_limit")
+OF_A_SIZE = ("sliding_window", "top_k", "num_expert_groups", "num_limited_groups")
+"""A model of another size than torchtitan's flavors has its own values of these."""
 LLAMA_1B_AND_3B = ((2048, 16, 0), (3072, 28, 0))
 DEEPSEEK_236B = (5120, 60, 160)
 DEEPSEEK_ORIGINAL_SEQ_LEN = 4096
@@ -93,8 +92,10 @@ def _settings(
 def _their_settings(release: str, family: Family, model: ModelConfig) -> dict[str, Any]:
     """Our flavors have 0.2's settings. For a size that is not one of them, take what all share."""
     flavors = [flavor for name, flavor in family.flavors.items() if name != "tiny"]
-    flavors = [flavor for flavor in flavors if _size(flavor) == _size(model)] or flavors
-    keys = ["norm_eps", "rope_theta", "sliding_window"]
+    keys = ["norm_eps", "rope_theta"]
+    if same_size := [flavor for flavor in flavors if _size(flavor) == _size(model)]:
+        flavors = same_size
+        keys += OF_A_SIZE
     if (family.name, release) != ("deepseek_v3", "0.2") or model.rope_scaling == "yarn":
         keys += ["rope_scaling", *ROPE_KEYS[flavors[0].rope_scaling], "mscale"]
     if model.moe_layers:

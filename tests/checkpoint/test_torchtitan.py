@@ -191,6 +191,21 @@ def test_the_ranks_pieces_are_read_where_torchtitan_joined_them_wrongly(saved, t
         load(open_as(broken, "gpt_oss")[0], torch.float32, "cpu")
 
 
+def test_a_float8_runs_master_weights_are_read_from_inside_their_wrappers(saved):
+    wrapped, plain = saved / "0.2/llama3/float8", saved / "0.2/llama3/dcp"
+    assert b"torchao.float8" in (wrapped / STEP / "__0_0.distcp").read_bytes()
+    known = torch.serialization.get_safe_globals()
+    without_torchao = [each for each in known if "torchao" not in getattr(each, "__module__", "")]
+    try:
+        for allowed in (without_torchao, known):
+            torch.serialization.clear_safe_globals()
+            torch.serialization.add_safe_globals(allowed)
+            models = [load(open_as(p, "llama3")[0], torch.float32, "cpu") for p in (wrapped, plain)]
+            assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+    finally:
+        torch.serialization.add_safe_globals(known)
+
+
 def test_every_kind_of_tensor_that_is_left_out_is_named(saved, tmp_path, caplog):
     extra = [f"ema.state.layers.{n}.w{m}" for n in range(2) for m in range(9)]
     extra += ["mtp_layers.0.enorm.weight", "layers.1.attention.gate.weight"]

@@ -1,7 +1,6 @@
 """Writes torch.distributed.checkpoint's files, and reads them without running code from them."""
 
 import functools
-import io
 import pickle
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from titanlite.checkpoint.pieces import Piece, assemble
+from titanlite.checkpoint.wrapped_tensors import load_tensor
 from titanlite.errors import UserError
 from titanlite.nn.init import Region
 
@@ -102,7 +102,7 @@ class DcpTensors:
         try:
             with file.open("rb") as stream:
                 stream.seek(place.offset)
-                chunk = torch.load(io.BytesIO(stream.read(place.length)), "cpu", weights_only=True)
+                chunk = load_tensor(stream.read(place.length))
         except Exception as error:
             reason = getattr(error, "strerror", "it is cut off or damaged")
             raise UserError(f"cannot read {name} from {file}: {reason}.") from None

@@ -20,7 +20,7 @@ from titanlite.data.corpus import Corpus
 from titanlite.data.formats import ReadOptions
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import load_tokenizer
-from titanlite.train.data_hashes import identity_as_of
+from titanlite.train.data_hashes import changed_sources
 
 FILE_BYTES = 10**9
 
@@ -86,7 +86,7 @@ def measure(work: Path, files: int) -> None:
     corpus = Corpus(job(large, 3), opener, 0)
     start = time.perf_counter()
     identity.TokenHash(token_hash.stream, identity.fingerprint(token_hash.stream), work)
-    assert identity_as_of(state, corpus)["sources"] == corpus.identity
+    assert not changed_sources(state, corpus)
     lines.append(f"of which the corpus's identity: {time.perf_counter() - start:.3f} s")
     print(f"On {files:,} GB:", *lines, sep="\n  ")
 

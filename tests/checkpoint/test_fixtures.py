@@ -31,6 +31,7 @@ def test_the_checkpoint_resumes_on_the_shards_with_the_recorded_losses(tmp_path,
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "run"))
     succeed(["train", "checkpoint/step-3/config.toml", "--training.steps=6"])
     np.testing.assert_allclose(history(Path(), ["step", "loss"]), EXPECTED["losses"], rtol=1e-4)
+    assert 'input_format = "by_name"' in Path("checkpoint/step-6/config.toml").read_text()
 
 
 def test_adapters_resume_on_a_token_file_with_the_unbroken_losses(tmp_path, monkeypatch):

@@ -117,7 +117,7 @@ def test_a_new_corpus_is_refused_unless_allowed_and_then_starts_once_at_its_firs
     (half.parent / "text.txt").write_text(TEXT.replace("7", "8"))
     said = command(*saving(half, steps=8))
     assert said.status == 2
-    assert "source 1's content was" in said.err
+    assert "source 1's content is other tokens" in said.err
     words = saving(half, "--checkpoint.allow_new_data", steps=8)
     assert "first row" in succeed(words, stop_in=2).err
     assert "first row" not in succeed(words).err

@@ -63,6 +63,8 @@ SAME = {
     "array.txt": json.dumps([{"text": text} for text in TEXTS], indent=1).encode(),
     **dict.fromkeys(["a.csv", "UPPER.CSV", "table.txt", "commas.tsv"], table()),
     **dict.fromkeys(["a.tsv", "tabs.csv", "tabs.dat"], table("\t")),
+    "bars.txt": table("|"),
+    "spaced.dat": table(header=("id", " text")),
     "semicolons.csv": table(";"),
     "excel.csv": codecs.BOM_UTF8 + table(header=("ID", "Text"), line_end="\r\n") + b"\r\n",
     "blank.csv": b"\n" + table() + b" \n\n",
@@ -84,6 +86,8 @@ def test_the_content_decides_how_a_file_is_read(tmp_path, name):
     [
         '{"a": 1}\nis an object,\nand this is prose.\n',
         "images,text,sound\nare media.\n",
+        "Text, lies and videotape\nOnce upon a time, there was a cat.\n",
+        "text, n = foo()\na, b = bar()\n",
         "[1] A footnote.\n",
         "PAR1 is a protein.\n",
         "\x1b[31mred\x1b[0m\n",
@@ -114,7 +118,10 @@ REFUSED = [
     ("a.txt", "Привет мир".encode("utf-16-le"), "not UTF-8"),
     ("a.csv", table().decode().encode("utf-16"), "not UTF-8"),
     ("a.txt", b"line\n" * 20_000 + bytes(512), "line 20001: a run of zero bytes"),
-    ("a.txt", jsonl(TEXTS, "body"), "only 'id', 'body'.*text_field.*input_format"),
+    ("a.txt", jsonl(TEXTS, "body"), "only 'id', 'body'.*text_field.*\n.*input_format"),
+    ("a.dat", table(header=("id", "body")), "only 'id', 'body'.*text_field.*\n.*input_format"),
+    ("a.txt", b'["one", "two"]', "expected an object.*\n.*input_format"),
+    ("a.tsv", b'id\ttext\n1\t"One\n2\ttwo\n3\t5"\n', 'line 2: quotes join.*"tsv".*"raw_tsv"'),
     ("a.csv", table(header=("id", "body")), "only 'id', 'body'.*text_field"),
     ("a.csv", table(header=("text", "text")), "two columns"),
     ("a.csv", b"id,text\n1,one\n2,two,three\n", "line 3: 3 column"),
@@ -139,9 +146,10 @@ def test_what_is_not_text_never_becomes_text(tmp_path, name, data, why):
         ("text", jsonl(TEXTS), [jsonl(TEXTS).decode()]),
         ("text", b"a" + bytes(99) + b"z", ["a" + "\0" * 99 + "z"]),
         ("raw_tsv", b'id\ttext\n1\t"One," he said.\n2\t"Two"\n', ['"One," he said.', '"Two"']),
+        ("tsv", b'id\ttext\n1\t"if x:\n\ty"\n', ["if x:\n\ty"]),
         ("csv", b"text\none\ntwo\n", ["one", "two"]),
     ],
-    ids=["json", "zeros", "quotes", "one column"],
+    ids=["json", "zeros", "quotes", "quoted tabs", "one column"],
 )
 def test_the_key_settles_an_ambiguous_file(tmp_path, form, data, texts):
     file = write(tmp_path / "a.txt", data)
@@ -193,3 +201,47 @@ def test_brackets_in_a_folders_name_are_part_of_the_name(tmp_path, pattern):
     write(tmp_path / "crawl[12]/a.jsonl", jsonl(TEXTS))
     write(tmp_path / "crawl1/a.jsonl", jsonl(["another corpus"]))
     assert opened_ids(tmp_path / "crawl[12]" / pattern) == byte_ids(TEXTS)
+    (tmp_path / "all").mkdir()
+    for name in "crawl[12]", "crawl1":
+        (tmp_path / name).rename(tmp_path / "all" / name)
+    assert opened_ids(tmp_path / "a*/crawl[12]" / pattern) == byte_ids(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "why"),
+    [
+        ("train.csv", table(header=("id", "body")), "no field 'text'"),
+        ("train.tar", tar(b"text"), "no file of a known format but LICENSE"),
+        ("json-test.arrow", arrow(pa.ipc.new_stream), "several splits"),
+        ("saved/dataset_dict.json", b"{}", "several splits"),
+    ],
+    ids=["table", "tar", "cache", "saved"],
+)
+def test_a_folder_gives_neither_its_licence_alone_nor_its_test_split(tmp_path, name, data, why):
+    write(tmp_path / "LICENSE.txt", b"All rights reserved.")
+    write(tmp_path / name, data)
+    with pytest.raises(UserError, match=why):
+        opened_ids(tmp_path)
+
+
+def test_by_name_reads_a_folder_as_the_first_release_did(tmp_path):
+    for name, data in ("a.txt", table()), ("c.csv", table()), ("d.jsonl.gz", jsonl(TEXTS)):
+        write(tmp_path / "in" / name, data)
+    (tmp_path / "in/b.txt").symlink_to("a.txt")
+    expected = byte_ids([table().decode()] * 2 + TEXTS)
+    assert opened_ids(tmp_path / "in", format="by_name") == expected
+
+
+def test_shards_of_a_table_that_was_read_as_plain_text_are_not_taken_for_its_rows(tmp_path):
+    file = write(tmp_path / "a.csv", table())
+    assert run_prepare(file, tmp_path / "out", "--input-format=by_name") == 0
+    assert run_prepare(file, tmp_path / "out") == 2
+    assert opened_ids(file, format="by_name") != opened_ids(file) == byte_ids(TEXTS)
+
+
+def test_prepare_continues_when_its_own_shards_match_the_glob(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.jsonl", jsonl(TEXTS))
+    assert [run_prepare("**/*", "out") for _ in range(2)] == [0, 0]
+    with pytest.raises(UserError, match="Train on its folder, out"):
+        opened_ids("out/*.tokens")

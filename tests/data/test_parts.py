@@ -64,3 +64,10 @@ def test_parts_of_the_first_release_open_with_a_warning(tmp_path, caplog):
         file.write_text(json.dumps(contents))
     assert opened_ids(tmp_path / "out") == byte_ids(TEXTS)
     assert "too old to prove" in caplog.text
+
+
+def test_two_splits_of_one_corpus_are_not_read_together(tmp_path):
+    prepare_parts(corpus(tmp_path / "in"), tmp_path / "out1", "0/1")
+    prepare_parts(tmp_path / "in", tmp_path / "out2", "0/2", "1/2")
+    with pytest.raises(UserError, match="two splits"):
+        opened_ids(tmp_path / "out*")

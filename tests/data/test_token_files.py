@@ -167,6 +167,20 @@ def test_a_width_that_the_tokenizer_gets_wrong_is_settled_by_the_key(
             opened_ids(file, tokenizer=tokenizer)
 
 
+def test_bare_ids_of_64_bits_need_the_key(tmp_path):
+    file = nanogpt(tmp_path / "a", some_ids("<i8"))
+    with pytest.raises(UserError, match=r"wider than uint32.*token_dtype"):
+        opened_ids(file, tokenizer=WIDE)
+    assert opened_ids(file, token_dtype="uint64") == some_ids("<i8").tolist()
+
+
+def test_what_a_writer_leaves_beside_its_tokens_is_left_out(tmp_path):
+    nanogpt(tmp_path / "a", some_ids("<u2"))
+    for name in "index.json", "stats.json", "logs/run.txt", "README.md", "label_mask.npy":
+        write(tmp_path / name, b"[1, 2]")
+    assert opened_ids(tmp_path) == some_ids("<u2").tolist()
+
+
 def test_a_recorded_width_wins_over_the_key_and_says_so(tmp_path, caplog):
     file = llmc(tmp_path / "a", some_ids("<u4"))
     assert opened_ids(file, token_dtype="uint16") == some_ids("<u4").tolist()

@@ -90,6 +90,14 @@ def test_unnamed_validation_data_is_the_holdout(job):
     assert on_ranks(1, validate_at_start, config) == [pytest.approx(expected, rel=1e-5)]
 
 
+def test_validation_has_a_format_of_its_own(job, tmp_path):
+    words = f"--validation.dataset_path={tmp_path / 'a.jsonl'}", "--training.input_format=text"
+    for more, texts in ([], TEXTS), (["--validation.input_format=text"], [jsonl(TEXTS).decode()]):
+        config = job("llama3", *words, *more)
+        expected = pytest.approx(by_hand(config, byte_ids(texts)), rel=1e-5)
+        assert on_ranks(1, validate_at_start, config) == [expected]
+
+
 def test_validating_on_nothing_is_refused(job):
     with pytest.raises(UserError, match="no text to validate on"):
         on_ranks(1, validate_at_start, job("llama3", "--training.holdout=0.001"))

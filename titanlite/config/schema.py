@@ -129,7 +129,7 @@ class LrScheduler(Section):
     """The rate that the decay ends at, as a share of the peak."""
 
 
-InputFormat = Literal["text", "jsonl", "csv", "tsv", "raw_tsv"]
+InputFormat = Literal["text", "jsonl", "csv", "tsv", "raw_tsv", "by_name"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "uint64"]
 
 
@@ -364,6 +364,8 @@ class Validation(Section):
     "holdout" if there is one, and otherwise "c4_validation"."""
     dataset_path: str | None = None
     """As training.dataset_path."""
+    input_format: InputFormat | None = None
+    """As training.input_format, which does not apply here."""
     local_batch_size: PositiveInt = 8
     """Rows in one forward pass on one rank."""
     seq_len: RowLength = 2048

@@ -1,29 +1,31 @@
 """Tells from a file's first bytes how to read it. Its name settles only what they leave open."""
 
 import bz2
-import codecs
 import contextlib
 import csv
 import io
 import itertools
 import lzma
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
 from titanlite.errors import UserError
 
-HEAD_BYTES = 2**16
+HEAD_BYTES, JUDGED_ROWS = 2**16, 16
+BY_NAME = "by_name"
+"""The format under which files are found and read as the first release did, by their extensions."""
 COMPRESSION_NAMES = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 JSON_NAMES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
+DELIMITERS = {".csv": ",\t;|", ".tsv": "\t,;|"}
 COLUMNAR_NAMES = (".parquet", ".arrow", ".feather")
 FORMAT_KEY = "training.input_format (--input-format)"
-READ_ERRORS = (OSError, EOFError, lzma.LZMAError, pa.ArrowException)
+READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException)
 
 COMPRESSIONS = {
     "gzip": rb"\x1f\x8b\x08[\x00-\x1f]",
@@ -48,7 +50,8 @@ NOT_DATA = {
     "a web archive (WARC). Extract its text first": rb"WARC/\d\.\d+\r?\nWARC-",
 }
 CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # Text has white space and escapes.
-JSON_LINE = re.compile(r'\s*\{\s*".*\}\s*')
+JSON_LINE = re.compile(r'\s*(\{\s*".*\}|\[\s*\{\s*".*\])\s*')
+COLUMN_NAME = re.compile(r" ?[^\W\d]\w*|[^\W\d][\w .:-]{0,40}|")
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,8 @@ class ReadOptions:
     @property
     def of_text(self) -> tuple[object, ...]:
         """All that decides which documents a file gives. Stored signatures hash this."""
-        return (self.field, self.skip_bad_lines, *([self.format] if self.format else []))
+        given = [] if self.format in (None, BY_NAME) else [self.format]
+        return (self.field, self.skip_bad_lines, *given)
 
 
 class Kind(NamedTuple):
@@ -69,6 +73,8 @@ class Kind(NamedTuple):
     """"text", "json", "csv", "raw_tsv", or one of BINARY_FORMATS."""
     compression: str | None = None
     delimiter: str = ","
+    is_guessed: bool = False
+    """Whether the file's name suggests plain text, and its content something else."""
 
     def describe(self, field: str) -> str:
         column = f"the column {field!r} of"
@@ -119,6 +125,10 @@ def read_failure(where: str, error: Exception) -> UserError:
 
 def identify(file: Path, options: ReadOptions) -> Kind:
     """Return how to read `file`, or refuse it."""
+    if file.match("shard-*.tokens"):
+        raise UserError(f"{file} is a prepared shard. Train on its folder, {file.parent}.")
+    if options.format == BY_NAME:
+        return _by_name(file)
     compression, head = _head(file)
     refuse_what_is_not_data(file, head)
     binary = matching(BINARY_FORMATS, head)
@@ -131,7 +141,8 @@ def identify(file: Path, options: ReadOptions) -> Kind:
             f"{file} is neither Parquet nor Arrow, whatever its name says. Fetch it again or, if "
             f"it is text, set {FORMAT_KEY}."
         )
-    kind = _of_text(head.removeprefix(codecs.BOM_UTF8), named_format(file), options)
+    text = head.decode("utf-8-sig", errors="replace").lstrip()
+    kind = _of_text(text, named_format(file), options)
     # In JSON, binary is a bad line, which may be skipped. So only its start is judged.
     judged = head[:4] if kind.format == "json" else head
     if options.format != "text" and len(CONTROL_BYTE.findall(judged)) > len(judged) / 10:
@@ -140,6 +151,10 @@ def identify(file: Path, options: ReadOptions) -> Kind:
             "End the name of a file of bare token ids in .bin."
         )
     return kind._replace(compression=compression)
+
+
+def is_read_as_named(file: Path, kind: Kind) -> bool:
+    return kind[:2] == _by_name(file)[:2]
 
 
 def _head(file: Path) -> tuple[str | None, bytes]:
@@ -155,36 +170,65 @@ def _head(file: Path) -> tuple[str | None, bytes]:
         raise read_failure(f"{file}, line 1", error) from None
 
 
-def _of_text(head: bytes, name: str, options: ReadOptions) -> Kind:
-    text = head.decode(errors="replace").lstrip()
-    name = f".{options.format}" if options.format else name
-    if name == ".text" and options.format:
-        return Kind("text")
-    if name == ".raw_tsv":
-        return Kind("raw_tsv", delimiter="\t")
-    if name in JSON_NAMES or (not options.format and _is_json(text, options.field)):
+def _by_name(file: Path) -> Kind:
+    compression = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}.get(file.suffix.lower())
+    formats = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | {".parquet": "parquet"}
+    return Kind(formats.get(named_format(file), "text"), compression)
+
+
+def _of_text(text: str, name: str, options: ReadOptions) -> Kind:
+    """`text` is the start of a file whose extension is `name`."""
+    given = options.format
+    if given in ("text", "raw_tsv"):
+        return Kind(given, delimiter="\t")
+    if given == "jsonl" or (not given and name in JSON_NAMES):
         return Kind("json")
-    for delimiter in DELIMITERS.get(name, ",\t;"):
-        header, *rows = _first_rows(text, delimiter)
-        columns = [column.lower() for column in header]
-        if name in DELIMITERS:
-            columns = [column.strip() for column in columns]
-        has_rows = len(header) > 1 and [len(row) for row in rows] == [len(header)]
-        if options.field.lower() in columns and (name in DELIMITERS or has_rows):
-            return Kind("csv", delimiter=delimiter)
-    return Kind("csv", delimiter=DELIMITERS[name][0]) if name in DELIMITERS else Kind("text")
+    if not given and _is_json(text, options.field):
+        return Kind("json", is_guessed=True)
+    if delimiters := DELIMITERS.get(f".{given}" if given else name):
+        headers = {each: _first_rows(text, each)[0] for each in delimiters}
+        fitting = (each for each in delimiters if _has_column(headers[each], options.field))
+        return Kind("csv", delimiter=next(fitting, delimiters[0]))
+    for delimiter in DELIMITERS[".csv"]:
+        if _is_table(text, delimiter, options.field):
+            return Kind("csv", delimiter=delimiter, is_guessed=True)
+    return Kind("text")
 
 
 def _is_json(text: str, field: str) -> bool:
-    """Return whether most of the first lines are objects, or JSON with the field spans them."""
-    if re.match(r'(\[\s*\{|\{\s*\n)\s*"', text):
+    """Return whether the text is an array of records, or most of its first lines are records."""
+    if re.match(r'\[\s*(\{\s*"|"[^"\n]*",\s*")', text):
+        return True
+    if re.match(r'\{\s*\n\s*"', text):  # Without the field, it is a config or a notebook.
         return f'"{field}"'.lower() in text.lower()
-    lines = [line for line in text.split("\n", 16)[:16] if line.strip()]
-    if len(lines) <= 2 and len(text.encode()) > HEAD_BYTES // 2:  # The head ends inside a record.
+    lines = [line for line in text.split("\n", JUDGED_ROWS)[:JUDGED_ROWS] if line.strip()]
+    if len(lines) <= 2 and _is_cut_short(text):
         return bool(re.match(r'\{\s*"[^"]*"\s*:', text))
     return sum(bool(JSON_LINE.fullmatch(line)) for line in lines) > len(lines) / 2
 
 
-def _first_rows(text: str, delimiter: str) -> list[list[str]]:
-    rows = filter(None, csv.reader(io.StringIO(text, newline=None), delimiter=delimiter))
-    return list(itertools.islice(rows, 2)) or [[]]
+def _is_table(text: str, delimiter: str, field: str) -> bool:
+    """Return whether the first line is names of columns, and most of the next rows fit it."""
+    for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_NONE:
+        header, *rows = _first_rows(text, delimiter, quoting)
+        if len(header) < 2 or not all(map(COLUMN_NAME.fullmatch, header)):
+            return False
+        has_field, fitting = _has_column(header, field), sum(len(r) == len(header) for r in rows)
+        if fitting > len(rows) / 2 and (has_field or fitting >= 2):
+            return True
+        if has_field and len(rows) <= 2 and _is_cut_short(text):
+            return True
+    return False
+
+
+def _is_cut_short(head: str) -> bool:
+    return len(head.encode()) > HEAD_BYTES // 2
+
+
+def _has_column(header: list[str], field: str) -> bool:
+    return field.lower() in (column.strip().lower() for column in header)
+
+
+def _first_rows(text: str, delimiter: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[list[str]]:
+    rows = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, quoting=quoting)
+    return list(itertools.islice(filter(None, rows), JUDGED_ROWS)) or [[]]

@@ -7,6 +7,7 @@ once: it holds for as long as the files' sizes and times do, and the cache and c
 import contextlib
 import hashlib
 import json
+import logging
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 from titanlite.data.stream import Stream
 from titanlite.errors import UserError
 from titanlite.files import write_atomically
+
+log = logging.getLogger(__name__)
 
 BLOCK_TOKENS = 2**22
 """A hash goes on in blocks. A fingerprint takes all of a stream that is no longer than one."""
@@ -69,24 +72,25 @@ class TokenHash:
                 self._write_note()
         self._write_note()
 
-    def is_untouched_since(self, record: dict[str, Any]) -> bool:
-        """Return whether `record` is of these very files. If so, its work is not repeated."""
-        if record["stamp"] == self.stamp:
-            self.hashed = max(self.hashed, self.known_of(record))
-        return record["stamp"] == self.stamp
-
-    def known_of(self, record: dict[str, Any]) -> Hashed:
-        """Hashing may have gone on after the checkpoint was saved."""
+    def hashed_by(self, record: dict[str, Any]) -> Hashed:
+        """Return the hash of a checkpoint's files. It may have gone on after the save."""
         noted = _read_note(self.note.with_stem(record["stamp"]))
         return max(Hashed(record["tokens"], record["sha256"]), noted)
 
-    def starts_with(self, other: Hashed) -> bool:
+    def take_up(self, hashed: Hashed) -> None:
+        self.hashed = max(self.hashed, hashed)
+
+    def hash_of_first(self, tokens: int) -> Hashed:
+        """Work it out now, unless it is known."""
         known = self.hashed
-        if known.tokens > other.tokens:
+        if known.tokens > tokens:
             self.hashed = Hashed()
-        self.advance(other.tokens)
-        matches, self.hashed = self.hashed == other, max(known, self.hashed)
-        return matches
+        while self.hashed.tokens < tokens:
+            log.info(f"{self.hashed.tokens:,} of {tokens:,} tokens are compared.")
+            self.advance(min(tokens, self.hashed.tokens + 8 * BLOCKS_BETWEEN_NOTES * BLOCK_TOKENS))
+        found = self.hashed
+        self.take_up(known)
+        return found
 
     def _write_note(self) -> None:
         with contextlib.suppress(OSError):  # Checkpoints have it too.

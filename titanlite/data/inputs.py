@@ -7,7 +7,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from titanlite.data.formats import COLUMNAR_NAMES, DELIMITERS, JSON_NAMES, ReadOptions, named_format
+from titanlite.data.formats import (
+    BY_NAME,
+    COLUMNAR_NAMES,
+    DELIMITERS,
+    JSON_NAMES,
+    ReadOptions,
+    named_format,
+)
 from titanlite.data.readers import lacks_text_column
 from titanlite.errors import UserError, refuse_address
 
@@ -24,6 +31,9 @@ BESIDE_TOKENS = re.compile(r".*\.(idx|csv\.gz|ds\.(index|loss|metadata))|(\d+\.)
 """The indexes that Megatron, Dolma, datatrove and litdata write."""
 BESIDE_ARROW = re.compile(r"(state|dataset_info)\.json|cache-\w+\.arrow")
 """What Hugging Face's `datasets` keeps with a saved dataset."""
+OF_SEVERAL_SPLITS = re.compile(r"dataset_dict\.json|.+-(test|validation)(-\d+-of-\d+)?\.arrow")
+ABOUT_A_CORPUS = re.compile(r"(readme|licen[cs]e|notice|changelog)\.\w+", re.I)
+FIRST_RELEASE_NAMES = re.compile(r"\.(txt|md|jsonl?|ndjson|parquet|npy|bin)(\.(gz|zstd?))?$", re.I)
 LOSS_MASK = re.compile(r"labels?_mask.*\.npy")
 
 
@@ -33,7 +43,7 @@ def holds_shards(folder: Path) -> bool:
 
 
 def is_named_as_tokens(file: Path, options: ReadOptions) -> bool:
-    return named_format(file) in TOKEN_FORMATS and not options.format
+    return named_format(file) in TOKEN_FORMATS and options.format in (None, BY_NAME)
 
 
 def expand(name: str) -> list[Path]:
@@ -44,13 +54,26 @@ def expand(name: str) -> list[Path]:
         name += ".bin"  # Megatron names its pairs without the extension.
     if os.path.exists(name):
         return [Path(name)]
-    # A folder that exists is meant as it is written, even with brackets in its name.
-    root = next((folder for folder in Path(name).parents if os.path.isdir(folder)), Path())
-    pattern = str(Path(name).relative_to(root)) + ("/" if name.endswith("/") else "")
-    matches = sorted(glob.glob(os.path.join(glob.escape(str(root)), pattern), recursive=True))
+    matches = sorted(_matches("", Path(name).parts))
+    if name.endswith("/"):
+        matches = list(filter(os.path.isdir, matches))
     if not matches:
         raise UserError(f"{name} matches no file. Paths are relative to {Path.cwd()}.")
     return [Path(match) for match in matches]
+
+
+def _matches(root: str, parts: Sequence[str]) -> Iterator[str]:
+    """A file or folder that exists is meant as it is written, even with brackets in its name."""
+    first, *rest = parts
+    if first == "**":
+        pattern = os.path.join(glob.escape(root), "**/" if rest else "**")
+        found = glob.glob(pattern, recursive=True) + ([""] if rest and not root else [])
+    elif os.path.lexists(literal := os.path.join(root, first)):
+        found = [literal]
+    else:
+        found = glob.glob(os.path.join(glob.escape(root), first))
+    for path in found:
+        yield from _matches(path, rest) if rest else [path]
 
 
 def find_files(inputs: Sequence[str], options: ReadOptions) -> list[Path]:
@@ -70,10 +93,7 @@ def find_files(inputs: Sequence[str], options: ReadOptions) -> list[Path]:
             f"{', '.join(inputs)} has no file of a known format ({formats}). To read other files, "
             "name them with a glob, such as 'src/**/*.py'."
         )
-    shards = (f for f in found if f.match(f"shard-*{SHARD_SUFFIX}"))
-    if shard := next(shards, None):
-        raise UserError(f"{shard} is a prepared shard. Train on its folder, {shard.parent}.")
-    return each_once(found)
+    return list(dict.fromkeys(found)) if options.format == BY_NAME else each_once(found)
 
 
 def each_once(paths: Iterable[Path]) -> list[Path]:
@@ -97,31 +117,32 @@ def each_once(paths: Iterable[Path]) -> list[Path]:
 def _without_indexes(files: list[Path]) -> list[Path]:
     names = set(map(named_format, files))
     if names.intersection(TOKEN_FORMATS):
-        return [file for file in files if not BESIDE_TOKENS.fullmatch(file.name)]
+        if masks := [file for file in files if LOSS_MASK.fullmatch(file.name)]:
+            log.warning("Loss masks are not applied, such as %s.", masks[0])
+        kept = [file for file in files if not BESIDE_TOKENS.fullmatch(file.name)]
+        return [file for file in kept if not LOSS_MASK.fullmatch(file.name)] or kept
     if ".arrow" in names:
         return [file for file in files if not BESIDE_ARROW.fullmatch(file.name)] or files
     return files
 
 
 def _in_folder(folder: Path, options: ReadOptions) -> list[Path]:
-    if (folder / "dataset_dict.json").exists():
-        raise UserError(f"{folder} holds a dataset's splits. Name one, such as {folder / 'train'}.")
-    files = _without_indexes(sorted(_walk(folder, set())))
-    tokens = [file for file in files if named_format(file) in TOKEN_FORMATS]
-    text = [file for file in files if named_format(file) in TEXT_FORMATS]
-    tables = [file for file in text if named_format(file) in TABLE_FORMATS]
-    others = sorted(set(text) - set(tables))
-    if tokens:
-        if corpus := [file for file in others if file.stem.lower() != "readme"]:
-            raise UserError(
-                f"{folder} holds both tokens and text ({corpus[0].name}). Choose with a glob."
-            )
-        taken = [file for file in tokens if not LOSS_MASK.fullmatch(file.name)]
-    elif any(file.stem.lower() != "readme" for file in others):
-        taken = sorted(others + [file for file in tables if not lacks_text_column(file, options)])
-    else:
-        taken = text
+    files = sorted(_walk(folder, set()))
+    if options.format == BY_NAME:
+        return [file for file in files if FIRST_RELEASE_NAMES.search(file.name)]
+    if split := next((file for file in files if OF_SEVERAL_SPLITS.fullmatch(file.name)), None):
+        raise UserError(
+            f"{split.parent} holds several splits of a dataset. Name the one to read by its folder, "
+            "or with a glob."
+        )
+    files = _without_indexes(files)
+    taken = _corpus_among(files, folder, options)
     if taken and (left_out := sorted(set(files) - set(taken))):
+        if all(ABOUT_A_CORPUS.fullmatch(file.name) for file in taken):
+            raise UserError(
+                f"{folder} has no file of a known format but {taken[0].name}. Name the data, such "
+                f"as {left_out[0].name}, by its path or with a glob."
+            )
         log.warning(
             "%d file(s) in %s have no known format or no text, and are left out, such as %s.",
             len(left_out),
@@ -129,6 +150,21 @@ def _in_folder(folder: Path, options: ReadOptions) -> list[Path]:
             left_out[0].name,
         )
     return taken
+
+
+def _corpus_among(files: list[Path], folder: Path, options: ReadOptions) -> list[Path]:
+    text = [file for file in files if named_format(file) in TEXT_FORMATS]
+    tables = {file for file in text if named_format(file) in TABLE_FORMATS}
+    corpus = [f for f in text if f not in tables and not ABOUT_A_CORPUS.fullmatch(f.name)]
+    if tokens := [file for file in files if named_format(file) in TOKEN_FORMATS]:
+        for file in corpus:  # Writers of tokens leave settings, statistics and logs beside them.
+            below = file.relative_to(folder).parts
+            if file.suffix != ".json" and not {"logs", "tokenizer"}.intersection(below):
+                raise UserError(
+                    f"{folder} holds both tokens and text ({file.name}). Choose with a glob."
+                )
+        return tokens
+    return [f for f in text if not (corpus and f in tables and lacks_text_column(f, options))]
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

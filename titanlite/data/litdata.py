@@ -65,13 +65,13 @@ def _read_index(file: Path) -> dict[Path, tuple[dict[str, Any], np.dtype]]:
         config = index["config"]
         (item, *more), entries = config["data_format"], index["chunks"]
         chunks = {file.with_name(entry["filename"]): entry for entry in entries}
-    except (KeyError, TypeError, ValueError):  # Another tool's index.
+    except (KeyError, TypeError, ValueError, UserError):  # Another tool's index.
         return {}
     kind, _, code = item.partition(":")
     dtype = DTYPES.get(kind, {}).get(int(code) if code.isdecimal() else -1)
     if more or dtype is None:
         raise UserError(
-            f"{file} describes items of {', '.join([item, *more])}. Write each item as one flat "
+            f"{file} describes items of {item}{' and more' if more else ''}. Write each item as one flat "
             "tensor of integer ids."
         )
     if config.get("compression") or config.get("encryption"):

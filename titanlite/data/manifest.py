@@ -15,7 +15,7 @@ from titanlite.errors import UserError
 from titanlite.files import sha256, write_atomically
 
 VERSION = 1
-PART_KEYS = {"number", "parts", "inputs"}
+PART_TYPES = {"number": int, "parts": int, "inputs": str}
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
@@ -58,10 +58,14 @@ def _is_intact(manifest: dict[str, Any]) -> bool:
             and manifest["dtype"] in ("uint16", "uint32")
             and bool(manifest["tokenizer"]["fingerprint"])
             and all(isinstance(count, int) for count in manifest.get("read_as", {}).values())
-            and set(manifest.get("part", PART_KEYS)) == PART_KEYS
+            and ("part" not in manifest or _types(manifest["part"]) == PART_TYPES)
         )
     except (KeyError, TypeError, AttributeError):
         return False
+
+
+def _types(values: dict[str, Any]) -> dict[str, type]:
+    return {key: type(value) for key, value in values.items()}
 
 
 def verify(folder: Path) -> None:

@@ -79,7 +79,11 @@ def check_together(manifests: dict[Path, dict[str, Any]], are_named: bool) -> No
         corpus = proved.get(folder.parent) or folder.parent
         if part.inputs not in (None, corpus):
             raise UserError(f"{folder} and another part were cut from different files. {REMEDY}")
-        first = corpora[corpus, part.parts].setdefault(part.number, folder)
+        if other := next(
+            (f for f in corpora[corpus].values() if parts[f].parts != part.parts), None
+        ):
+            raise UserError(f"{other} and {folder} are of two splits of one corpus. Name one.")
+        first = corpora[corpus].setdefault(part.number, folder)
         if first != folder:
             raise UserError(f"{first} and {folder} are both part {part.number}. Remove the copy.")
     for present in corpora.values():
@@ -119,6 +123,8 @@ def _part_in(folder: Path, contents: dict[str, Any]) -> Part | None:
 def _content(file: Path) -> str:
     try:
         with file.open("rb") as stream:
-            return digest(os.fstat(stream.fileno()).st_size, stream.read(4096))
+            head, size = stream.read(4096), os.fstat(stream.fileno()).st_size
+            stream.seek(max(0, size - 4096))
+            return digest(size, head, stream.read())
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}. Check the path.") from None

@@ -24,7 +24,7 @@ import rich.status
 
 from titanlite.config.load import read_json
 from titanlite.data import manifest
-from titanlite.data.formats import ReadOptions, identify
+from titanlite.data.formats import Kind, ReadOptions, identify, is_read_as_named
 from titanlite.data.inputs import LOCK, MANIFEST, SHARD_SUFFIX
 from titanlite.data.pieces import Piece, pieces
 from titanlite.data.readers import Skipped, read_documents
@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 SHARD_TOKENS = 2**27
 BATCH_CHARS = 2**18
 JOURNAL = "progress.json"
+BY_CONTENT = "-by-content"
+"""Added to a signature, it keeps out shards of the same files that were read by their names."""
 COUNTS = ("documents", "tokens", "text_bytes", "skipped_lines")
 
 
@@ -81,10 +83,14 @@ def prepare(
         if names and JOURNAL not in names:
             raise UserError(f"{out} already holds other files. Choose an empty folder.")
         with waiting_for(out / LOCK):
-            journal = _open_journal(out, f"{signature(files, tokenizer, options)}/{shard_tokens}")
+            kinds = _identify_all(files, options)
+            job = f"{signature(files, tokenizer, options)}/{shard_tokens}"
+            if not all(map(is_read_as_named, files, kinds)):
+                job += BY_CONTENT
+            journal = _open_journal(out, job)
             if not (out / MANIFEST).exists():
                 workers = workers or _cores()
-                read_as = _identify_all(files, options)
+                read_as = collections.Counter(kind.describe(options.field) for kind in kinds)
                 _write_shards(files, out, tokenizer, options, workers, shard_tokens, journal)
                 tokenizer.save(out / "tokenizer")
                 contents = {key: journal[key] for key in (*COUNTS, "shards")}
@@ -96,15 +102,13 @@ def prepare(
     return manifest.read(out)
 
 
-def _identify_all(files: Sequence[Path], options: ReadOptions) -> dict[str, int]:
-    """Count the files of each kind. One that is not text is refused now, and not hours later."""
-    kinds: collections.Counter[str] = collections.Counter()
-    for file in files:
-        kind = identify(file, options)
+def _identify_all(files: Sequence[Path], options: ReadOptions) -> list[Kind]:
+    """A file that is not text is refused now, and not hours later."""
+    kinds = [identify(file, options) for file in files]
+    for file, kind in zip(files, kinds, strict=True):
         if kind.format == "tokens":
             raise UserError(f"{file} is already tokens. Give it to training.dataset_path alone.")
-        kinds[kind.describe(options.field)] += 1
-    return dict(kinds)
+    return kinds
 
 
 def _cores() -> int:

@@ -41,13 +41,25 @@ def read_documents(file: Path, options: ReadOptions) -> Iterator[Text | Skipped]
         yield from reader.documents()
     except formats.READ_ERRORS as error:
         raise formats.read_failure(reader.where(), error) from None
+    except UserError as error:
+        if not reader.kind.is_guessed:
+            raise
+        raise UserError(
+            f"{error}\nIts content suggested reading {reader.kind.describe(options.field)}. If it "
+            f'is plain text, set {FORMAT_KEY} to "text".'
+        ) from None
 
 
 def lacks_text_column(table: Path, options: ReadOptions) -> bool:
+    """A fault further on than the header is left for the reading to report."""
+    try:
+        formats.identify(table, options)
+    except UserError:
+        return True
     try:
         next(read_documents(table, options), None)
-    except tables.MissingColumn:
-        return True
+    except UserError as error:
+        return isinstance(error, tables.MissingColumn)
     return False
 
 
@@ -77,7 +89,7 @@ class _Reader:
             if kind.format == "text":
                 yield from self._plain(stream)
             elif kind.format != "json":
-                values = tables.delimited_values(file, stream, kind, field, MAX_RECORD_BYTES)
+                values = tables.delimited_values(file, stream, kind, self.options, MAX_RECORD_BYTES)
                 for line, value in values:
                     self.line = line
                     yield from self._cell(value)
@@ -155,7 +167,7 @@ class _Reader:
         """Yield the file as one document, without the blank lines at its two ends."""
         started, blank = False, ""
         for chunk in self._decoded(stream):
-            if HOLE in chunk and self.options.format != "text":
+            if HOLE in chunk and self.options.format not in ("text", formats.BY_NAME):
                 self.line += chunk.count("\n", 0, chunk.index(HOLE))
                 raise UserError(
                     f"{self.where()}: a run of zero bytes is not text. Fetch the file again, or "

@@ -1,5 +1,6 @@
 """Opens a source's name or path as streams of tokens. Text is tokenized once, into a cache."""
 
+import dataclasses
 import functools
 import glob
 import itertools
@@ -16,12 +17,12 @@ import numpy as np
 from titanlite import plugins
 from titanlite.data import identity, manifest
 from titanlite.data.cache_entry import open_entry
-from titanlite.data.formats import JSON_NAMES, ReadOptions, identify, named_format
+from titanlite.data.formats import BY_NAME, ReadOptions, identify, named_format
 from titanlite.data.hub_dataset import HubDataset
 from titanlite.data.identity import TokenHash, digest
 from titanlite.data.inputs import MANIFEST, each_once, expand, find_files, is_named_as_tokens
 from titanlite.data.parts import check_together, prepared_folders
-from titanlite.data.prepare import signature
+from titanlite.data.prepare import BY_CONTENT, signature
 from titanlite.data.stream import Stream, check_ids
 from titanlite.data.token_files import TokenFile
 from titanlite.data.token_formats import open_token_files
@@ -90,6 +91,8 @@ class Opener:
                 f"there is no dataset {dataset!r}.{did_you_mean(dataset, [*C4, STDLIB, *plugins.SOURCES])} "
                 f"Use {STDLIB}, c4, a Hub name such as owner/name, or dataset_path. {plugins.HINT}"
             )
+        if dataset in C4:  # A format that is set for a job's own files is not C4's.
+            options = dataclasses.replace(options, format=None)
         return self._remote(dataset, options, split)
 
     def local(self, inputs: Sequence[str], options: ReadOptions) -> Local:
@@ -105,8 +108,9 @@ class Opener:
         if any(is_named_as_tokens(file, options) for file in files):
             return self._in_place(files, options)
         name = signature(files, self.tokenizer, options)
-        if not all(named_format(file) in (*JSON_NAMES, ".parquet") for file in files):
-            name += "-2"  # The first release cached all other files as plain text.
+        are_records = all(named_format(file) in (".jsonl", ".json", ".parquet") for file in files)
+        if options.format != BY_NAME and not are_records:
+            name += BY_CONTENT
         is_cached = (self.cache / name / MANIFEST).exists()
         if not is_cached and identify(files[0], options).format == "tokens":
             return self._in_place(files, options)
@@ -124,7 +128,7 @@ class Opener:
 
     def _note_options(self, options: ReadOptions) -> None:
         for key, value in ("input_format", options.format), ("token_dtype", options.token_dtype):
-            if value:
+            if value not in (None, BY_NAME):
                 self.options_used.setdefault(key, False)
 
     def _identified(self, name: str, local: Local) -> Opened:

@@ -3,16 +3,18 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from titanlite.data.formats import FORMAT_KEY, Kind
+from titanlite.data.formats import FORMAT_KEY, Kind, ReadOptions
 from titanlite.errors import UserError
 
 END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 RAW_TSV_HINT = f'If quotes in this file are only text, set {FORMAT_KEY} to "raw_tsv".'
 
 
@@ -32,25 +34,21 @@ def find_field(names: Collection[str], field: str) -> str:
     shown = ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
     raise BadRecord(
         f"there is no field {field!r}, only {shown} (--text-field or training.text_field chooses "
-        f'another, and {FORMAT_KEY} = "text" reads a file whole)'
+        "another)"
     )
 
 
 def delimited_values(
-    file: Path, stream: BinaryIO, kind: Kind, field: str, limit: int
+    file: Path, stream: BinaryIO, kind: Kind, options: ReadOptions, limit: int
 ) -> Iterator[tuple[int, str | BadRecord]]:
     """Yield each row's first line and its value. A field may have `limit` characters."""
     csv.field_size_limit(max(limit, csv.field_size_limit()))
     # Bytes that are not UTF-8 pass as surrogates, so that they spoil only their own row.
     text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
     lines = (line.replace("\r\n", "\n") for line in iter(lambda: text.readline(2 * limit), ""))
-    is_raw = kind.format == "raw_tsv"
-    rows = csv.reader(
-        lines,
-        delimiter=kind.delimiter,
-        quoting=csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL,
-        strict=True,
-    )
+    quoting: Any = csv.QUOTE_NONE if kind.format == "raw_tsv" else csv.QUOTE_MINIMAL
+    rows = csv.reader(lines, delimiter=kind.delimiter, quoting=quoting, strict=True)
+    may_be_raw = kind.format == "csv" and kind.delimiter == "\t"
     header: list[str] = []
     line, column = 1, 0
     try:
@@ -58,20 +56,30 @@ def delimited_values(
             if len(row) <= 1 and not "".join(row).strip():
                 pass
             elif not header:
-                header, column = row, row.index(_column(file, row, field))
+                header, column = row, row.index(_column(file, row, options.field))
+            elif may_be_raw and not options.format and _is_several_rows(row, len(header)):
+                raise UserError(
+                    f"{file}, line {line}: quotes join several lines that look like rows. If that "
+                    f'is meant, set {FORMAT_KEY} to "tsv". {RAW_TSV_HINT}'
+                )
             elif len(row) != len(header):
                 yield line, BadRecord(f"{len(row)} column(s), where the header has {len(header)}")
-            elif any("\udc80" <= char <= "\udcff" for char in set(row[column])):
+            elif ESCAPED_BYTE.search(row[column]):
                 yield line, BadRecord("this is not UTF-8")
             elif row != header:  # Files that were joined repeat it.
                 yield line, row[column]
             line = rows.line_num + 1
     except csv.Error as error:
-        hint = RAW_TSV_HINT if kind.delimiter == "\t" and not is_raw else "Fix the file."
         reason = str(error).replace("\t", "\\t")
         raise UserError(
-            f"{file}, line {line}: the table is broken or cut off here ({reason}). {hint}"
+            f"{file}, line {line}: the table is broken or cut off here ({reason}). "
+            f"{RAW_TSV_HINT if may_be_raw else 'Fix the file.'}"
         ) from None
+
+
+def _is_several_rows(row: list[str], columns: int) -> bool:
+    lines = "\t".join(row).split("\n")
+    return min(len(lines), columns) > 1 and all(line.count("\t") == columns - 1 for line in lines)
 
 
 def columnar_values(file: Path, kind: Kind, field: str) -> Iterator[Any]:

@@ -52,8 +52,9 @@ class TokenFile(NamedTuple):
         return self
 
     def check_size(self) -> "TokenFile":
-        found = f"has {self.path.stat().st_size:,}" if self.path.exists() else "is missing"
-        if found != f"has {self.size:,}":
+        size = self.path.stat().st_size if self.path.exists() else None
+        if size != self.size:
+            found = "is missing" if size is None else f"has {size:,}"
             raise UserError(
                 f"{self.path} should have {self.size:,} bytes, and {found}. Copy or prepare it "
                 f"again.{self.width_hint}"

@@ -27,6 +27,11 @@ LIT_GPT_HEADER = struct.Struct("<7sQBQ")  # magic, version, dtype, tokens
 DTYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # Both of them use these.
 LLMC_HEADER_BYTES = 1024  # 256 int32: magic, version, tokens, then zeros
 LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+WEIGHTS = {
+    "weights from torch.save": rb"\x80[\x02-\x05]\x8a\x0a",
+    "a pickle": rb"\x80[\x04\x05]\x95....\0{4}",
+    "safetensors": rb'....\0{4}\{"',
+}
 WIDTH_KEY = "training.token_dtype (--token-dtype)"
 
 
@@ -53,7 +58,7 @@ def _recorded(path: Path, dtype: str | None) -> TokenFile | None:
     with path.open("rb") as stream:
         head = stream.read(LLMC_HEADER_BYTES)
     if LOSS_MASK.fullmatch(path.name):
-        raise UserError(f"{path} is OLMo's loss mask, not token ids. Leave it out of the glob.")
+        raise UserError(f"{path} is OLMo's loss mask, not token ids. Name the tokens beside it.")
     if head.startswith(b"\x93NUMPY"):
         return _npy(path)
     if head.startswith(b"LITPKDS"):
@@ -79,10 +84,8 @@ def _recorded(path: Path, dtype: str | None) -> TokenFile | None:
 
 
 def _other_content(head: bytes) -> str | None:
-    if known := formats.matching(formats.COMPRESSIONS | formats.BINARY_FORMATS, head):
+    if known := formats.matching(formats.COMPRESSIONS | formats.BINARY_FORMATS | WEIGHTS, head):
         return known
-    if re.match(rb"\x80[\x02-\x05]\x8a\x0a|\x80[\x04\x05]\x95....\0{4}|....\0{4}\{\"", head, re.S):
-        return "a pickle or a model's weights"
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeDecodeError:
@@ -178,9 +181,10 @@ def _bare(path: Path, dtype: str | None, vocab_size: int) -> TokenFile:
     looks_wide = head[1::2].max(initial=0) < 8
     if file.dtype.itemsize == 4 and not looks_wide and path.suffix.lower() == ".bin":
         return read_as(np.dtype("<u2"), "as nanoGPT writes them")
-    if file.dtype.itemsize == 2 and looks_wide and len(head) >= 16 and head.max() >= 8:
+    is_too_narrow = looks_wide and (file.dtype.itemsize == 2 or not head[2::4].any())
+    if is_too_narrow and len(head) >= 16 and head.max() >= 8:
         raise UserError(
-            f"{path} has no header and looks wider than uint16, which the tokenizer's "
+            f"{path} has no header and looks wider than {file.dtype.name}, which the tokenizer's "
             f"{vocab_size:,} tokens would need. Set model.hf_assets_path to its tokenizer, or set "
             f"{WIDTH_KEY}."
         )

@@ -1,5 +1,6 @@
 """Which rows this rank trains on in each step, and which it validates on."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import numpy as np
 from titanlite import plugins
 from titanlite.config.schema import Source
 from titanlite.data.corpus import Corpus, TokenSource, read_options
+from titanlite.data.formats import FORMAT_KEY
 from titanlite.data.held_out import HeldOut
 from titanlite.data.loader import Batch, to_microbatch
-from titanlite.data.sources import Opener
+from titanlite.data.sources import Opened, Opener
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
 from titanlite.parallel.mesh import World
@@ -108,26 +110,35 @@ class BatchSource:
                 )
             log.warning("%s. Set model.hf_assets_path to get bits per byte and samples.", problem)
 
-    def _warn_of_default_validation(self) -> None:
-        asked, training = self.job.requested.validation, self.job.config.training
+    def _open_validation_data(self, opener: Opener) -> Opened:
+        settings, training = self.job.config.validation, self.job.config.training
+        options = dataclasses.replace(
+            read_options(training, Source()), format=settings.input_format
+        )
         trains_on_c4 = training.dataset == "c4" and not (training.dataset_path or training.sources)
-        if not (asked.dataset or asked.dataset_path or trains_on_c4):
-            log.warning(
+        advice = ""
+        if not (self.job.requested.validation.dataset or settings.dataset_path or trains_on_c4):
+            advice = (
                 "No validation data is named, so it is C4's, from the Hub. To validate on your own "
                 "data, set training.holdout = 0.01, say, or validation.dataset_path."
             )
+            log.warning(advice)
+        try:
+            opened = opener.open(
+                settings.dataset or "", settings.dataset_path, options, "validation"
+            )
+        except UserError as error:
+            problem = str(error).replace(FORMAT_KEY, "validation.input_format")
+            raise UserError(f"{problem}\n{advice}".strip()) from None
+        log.info("Validation data: %s. Read %s", opened.name, opened.read_as)
+        return opened
 
     def _open_held_out(self, opener: Opener) -> HeldOut:
-        settings, training = self.job.config.validation, self.job.config.training
-        rows = None
+        settings, rows = self.job.config.validation, None
         if settings.steps != -1:
             rows = settings.steps * settings.local_batch_size * self.world.layout.data
         if settings.dataset_path or settings.dataset not in ("holdout", *plugins.SOURCES):
-            self._warn_of_default_validation()
-            name, options = settings.dataset or "", read_options(training, Source())
-            opened = opener.open(name, settings.dataset_path, options, "validation")
-            log.info("Validation data: %s. Read %s", opened.name, opened.read_as)
-            held_out = HeldOut(opened.parts, settings.seq_len, rows)
+            held_out = HeldOut(self._open_validation_data(opener).parts, settings.seq_len, rows)
         else:
             sources = self.corpus.sources if settings.dataset == "holdout" else []
             streams = [source.holdout for source in sources if isinstance(source, TokenSource)]

@@ -51,35 +51,30 @@ class Hashing:
                 log.warning("The data's hash is left unfinished: %s", error)
 
 
-def identity_as_of(state: Mapping[str, Any], corpus: Corpus) -> dict[str, Any]:
-    """Return a checkpoint's record of the data, in which a source whose tokens are the corpus's
-    has the corpus's fingerprint, and no other has."""
-    sources = [dict(source) for source in state["data"]["sources"]]
-    for number, (before, source) in enumerate(zip(sources, corpus.sources, strict=False)):
-        if not isinstance(source, TokenSource):
-            continue
-        opened = source.opened
-        if HASHES not in state:
-            if before["content"] == opened.first_release_fingerprint():
-                before["content"] = opened.fingerprint
-        elif (
-            opened.hash
-            and before["content"] == opened.fingerprint
-            and not _has_same_tokens(opened.name, opened.hash, state[HASHES][number])
-        ):
-            before["content"] = "other tokens of the same number"
-    return {**state["data"], "sources": sources}
+def changed_sources(state: Mapping[str, Any], corpus: Corpus) -> list[str]:
+    """Say which sources have other tokens than they had in a checkpoint's `state`."""
+    pairs = enumerate(zip(state["data"]["sources"], corpus.sources, strict=False))
+    changed = []
+    for number, (before, source) in pairs:
+        is_same = before["content"] == source.identity["content"]
+        if isinstance(source, TokenSource) and HASHES not in state:
+            is_same = before["content"] == source.opened.first_release_fingerprint()
+        elif isinstance(source, TokenSource) and is_same and source.opened.hash:
+            is_same = _compare(source.opened.name, source.opened.hash, state[HASHES][number])
+        if not is_same:
+            changed.append(f"source {number + 1}'s content is other tokens")
+    return changed
 
 
-def _has_same_tokens(name: str, now: TokenHash, record: dict[str, Any]) -> bool:
-    if now.is_untouched_since(record):
+def _compare(name: str, now: TokenHash, record: dict[str, Any]) -> bool:
+    before = now.hashed_by(record)
+    if record["stamp"] == now.stamp:
+        now.take_up(before)
         return True
-    before = now.known_of(record)
-    if now.hashed != before:
-        log.info(f"{name} has been copied or written to, so {before.tokens:,} tokens are compared.")
+    log.info("%s has been copied or touched, so its tokens are compared.", name)
     if before.tokens < len(now.stream):
         log.warning(
             f"Only {before.tokens:,} tokens of {name} were hashed before its files changed. The "
             "rest is compared by its length and by samples."
         )
-    return now.starts_with(before)
+    return now.hash_of_first(before.tokens) == before

@@ -17,6 +17,7 @@ from titanlite.checkpoint.stateful import Stateful, check_all_read, restore
 from titanlite.checkpoint.weights import Checkpoint, WeightSource
 from titanlite.config import keys
 from titanlite.config.load import read_text
+from titanlite.data.formats import BY_NAME
 from titanlite.errors import UserError
 from titanlite.metrics.records import run_folder
 from titanlite.nn.decoder import Decoder
@@ -24,7 +25,7 @@ from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import locate
 from titanlite.train.batches import BatchSource, Position
 from titanlite.train.checkpointer import changes_under_lora, export_folder
-from titanlite.train.data_hashes import HASHES, identity_as_of
+from titanlite.train.data_hashes import HASHES, changed_sources
 from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
 from titanlite.train.state import TrainState
@@ -95,10 +96,16 @@ class ResumePlan:
 
     @property
     def inherited_settings(self) -> dict[str, Any]:
-        """Left open, the global batch is the checkpoint's, whatever the number of ranks is now."""
-        if self.resumed is None or self.job.requested.training.global_batch_size != -1:
+        """Return what a resumed run keeps of its checkpoint, where its config leaves that open."""
+        if self.resumed is None:
             return {}
-        return {"training.global_batch_size": self.resumed.state["global_batch_size"]}
+        config, state, settings = self.job.requested, self.resumed.state, {}
+        if config.training.global_batch_size == -1:  # Whatever the number of ranks is now.
+            settings["training.global_batch_size"] = state["global_batch_size"]
+        read_by_name = self._settings_before().get("training.input_format") == BY_NAME
+        if read_by_name and not (config.training.input_format or config.checkpoint.allow_new_data):
+            settings["training.input_format"] = BY_NAME
+        return settings
 
     @property
     def was_compiled(self) -> bool | None:
@@ -118,14 +125,10 @@ class ResumePlan:
         if self.resumed is None:
             return
         state = self.resumed.state
-        before = self.world.on_first(lambda: identity_as_of(state, batches.corpus))
-        changes = _changes(_flat_data(before), _flat_data(batches.identity))
+        sources = self.world.on_first(lambda: changed_sources(state, batches.corpus))
+        settings = _changes(_flat_data(state["data"]), _flat_data(batches.identity))
+        changes = ", ".join(filter(None, [settings, *sources]))
         if changes and not self.job.config.checkpoint.allow_new_data:
-            if HASHES not in state and "content" in changes:
-                changes += (
-                    ". Its release read CSV, and JSON under other names, as plain text, which "
-                    "--training.input_format=text does now. It took no tables, .xz or .bz2 from a folder"
-                )
             raise UserError(
                 f"{self.resumed.path} was trained on other rows: {changes}.\n"
                 "Restore the data and those settings, start afresh in another job.dump_folder, or "
@@ -228,7 +231,9 @@ class ResumePlan:
 
     def _settings_before(self) -> dict[str, Any]:
         assert self.resumed is not None
-        return keys.flatten(tomllib.loads(read_text(self.resumed.path / "config.toml")))
+        settings = keys.flatten(tomllib.loads(read_text(self.resumed.path / "config.toml")))
+        is_first_release = HASHES not in self.resumed.state
+        return settings | ({"training.input_format": BY_NAME} if is_first_release else {})
 
     def _damage(self, checkpoint: Path) -> list[str]:
         share = slice(self.world.rank, None, self.world.layout.ranks)
@@ -334,6 +339,7 @@ def _flat_data(identity: dict[str, Any]) -> dict[str, Any]:
         f"source {number}'s {key}": value
         for number, source in enumerate(identity["sources"], 1)
         for key, value in source.items()
+        if key != "content"
     }
     return {key: value for key, value in identity.items() if key != "sources"} | sources
 

@@ -3,6 +3,7 @@
 import fnmatch
 import hashlib
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from titanlite.data.formats import named_format
 from titanlite.data.inputs import TABLE_FORMATS, TEXT_FORMATS
 from titanlite.errors import UserError
 from titanlite.files import write_atomically
+
+log = logging.getLogger(__name__)
 
 ADVICE = "download its files elsewhere and set dataset_path to their folder."
 SPLIT_WORDS = {
@@ -30,27 +33,40 @@ class HubDataset:
         split = rest.partition(":")[0] or default_split
         digest = hashlib.sha256(f"{self.repo}:{subset}:{split}".encode()).hexdigest()[:24]
         pin = cache / f"hub-{digest}.json"
-        if not pin.exists():
-            from huggingface_hub import HfApi
-
-            with hub.reaching(f"the dataset {self.repo}", ADVICE):
-                info = HfApi().dataset_info(self.repo, files_metadata=True, timeout=120)
-            blobs = {file.rfilename: file.blob_id for file in info.siblings or ()}
-            configs = (info.card_data and info.card_data.get("configs")) or []
-            selected = _select(self.repo, sorted(blobs), configs, subset, split)
-            files = {file: blobs[file] for file in selected}
-            write_atomically(pin, json.dumps({"revision": info.sha, "files": files}))
-        listing = read_json(pin)
-        self.revision: str = listing["revision"]
-        self.files: dict[str, str] = listing["files"]
+        question = f"the dataset {self.repo}:{subset}:{split}"
+        pinned = hub.shared(question, lambda: self._pinned(pin, subset, split))
+        self.revision: str = pinned["revision"]
+        self.files: dict[str, str] = pinned["files"]
+        if not pin.exists():  # This node has a cache of its own, and may hold rank 0 next time.
+            write_atomically(pin, json.dumps(pinned))
 
     def download(self, file: str) -> Path:
-        from huggingface_hub import hf_hub_download
+        return hub.download_of_dataset(self.repo, self.revision, file, ADVICE)
 
-        with hub.reaching(f"{file} of the dataset {self.repo}", ADVICE):
-            return Path(
-                hf_hub_download(self.repo, file, repo_type="dataset", revision=self.revision)
+    def _pinned(self, pin: Path, subset: str, split: str) -> dict[str, Any]:
+        def listed(revision: str | None) -> dict[str, Any]:
+            found = hub.list_dataset(self.repo, revision, ADVICE)
+            names = _select(self.repo, sorted(found.blobs), found.configs, subset, split)
+            files = {name: found.blobs[name] for name in names}
+            return {"revision": found.revision, "files": files, "listed": len(files)}
+
+        if not pin.exists():
+            write_atomically(pin, json.dumps(listed(None)))
+        pinned = read_json(pin)
+        # The first release pinned a list that the Hub may have cut short. Its runs need that list.
+        if "listed" not in pinned:
+            try:
+                pinned["listed"] = listed(pinned["revision"])["listed"]
+                write_atomically(pin, json.dumps(pinned))
+            except (UserError, OSError) as error:
+                log.warning("%s may not list all files, and cannot be checked: %s", pin, error)
+        if pinned.get("listed", 0) > len(pinned["files"]):
+            log.warning(
+                f"{pin} pins only {len(pinned['files']):,} of the {pinned['listed']:,} files of "
+                f"{self.repo}. To use them all, delete it. Runs that began with it then need "
+                "checkpoint.allow_new_data."
             )
+        return pinned
 
 
 def _select(

@@ -10,6 +10,7 @@ import time
 
 import psutil
 
+from titanlite import hub
 from titanlite.config.load import load_config
 from titanlite.errors import INTERRUPTED, RunFailure, UserError
 from titanlite.output import configure_logging, outliving_the_terminal, report_error
@@ -108,8 +109,8 @@ def launch_ranks(words: list[str]) -> int:
     if gpus and local_ranks > gpus:
         raise UserError(f"NGPU={local_ranks}, but only {gpus} GPUs are visible. Lower NGPU.")
     nodes, joining = _nodes(config.comm.init_timeout_seconds)
-    # What this refuses does not depend on the device.
-    resolve_job(config, nodes * local_ranks, None)
+    if not hub.is_hub_name(config.model.flavor):  # Only rank 0 asks the Hub.
+        resolve_job(config, nodes * local_ranks, None)  # What it refuses needs no device to tell.
     make_room_for(nodes * local_ranks)  # This process may hold the job's store.
     if not gpus:
         log.info("No GPU is visible, so this runs on the CPU, as %d gloo process(es).", local_ranks)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from titanlite import plugins
+from titanlite import hub, plugins
 from titanlite.checkpoint.export import hf_config
 from titanlite.config import keys
 from titanlite.config.schema import Config
@@ -26,6 +26,7 @@ from titanlite.plan.startup import REMEDY, check_state_fits, check_step_fits
 from titanlite.runtime import allocator
 from titanlite.runtime.agreement import check_agreement
 from titanlite.runtime.device import determinism
+from titanlite.runtime.hub_answers import first_rank_asks_the_hub
 from titanlite.runtime.process_group import RankInfo, process_group
 from titanlite.runtime.signals import die_with_launcher
 from titanlite.runtime.watchdog import explaining_a_lost_rank
@@ -50,11 +51,17 @@ def launch(config: Config) -> Path:
         return run_folder(config)
     die_with_launcher()
     with determinism(config.debug):
-        job = check(config, rank_info)
-        with process_group(rank_info, config.comm), explaining_a_lost_rank(rank_info.ranks):
+        # The ranks must have met before rank 0 can hand them a model's shape from the Hub.
+        job = None if hub.is_hub_name(config.model.flavor) else check(config, rank_info)
+        with (
+            process_group(rank_info, config.comm),
+            explaining_a_lost_rank(rank_info.ranks),
+            first_rank_asks_the_hub(config.comm.init_timeout_seconds),
+        ):
             if rank_info.device.type == "cuda":
                 allocator.prefer_expandable_segments()
             check_agreement(_facts(config))
+            job = job or check(config, rank_info)
             complete = _train_within_memory(job, World(job.layout, rank_info.device), rank_info)
     if complete and saves_checkpoints(job) and config.job.sample_prompt and rank_info.rank == 0:
         with printing_plain_text():

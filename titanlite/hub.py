@@ -103,6 +103,7 @@ def download_of_dataset(repo: str, revision: str, file: str, advice: str) -> Pat
 
 def _model_files(name: str, patterns: Sequence[str], advice: str) -> tuple[str, list[str]]:
     """Return the revision and the files that match. If the Hub fails, the cache's will do."""
+    from huggingface_hub import constants
 
     def matching(files: Iterable[str]) -> list[str]:
         return sorted(f for f in files if any(fnmatch.fnmatchcase(f, p) for p in patterns))
@@ -114,7 +115,8 @@ def _model_files(name: str, patterns: Sequence[str], advice: str) -> tuple[str, 
         cached = _cached_model(name)
         if cached is None or not (files := matching(file.name for file in cached.iterdir())):
             raise
-        log.warning("Using %s, for this reason: %s", cached, str(error).splitlines()[0])
+        if not constants.HF_HUB_OFFLINE:
+            log.warning("Using %s, for this reason: %s", cached, str(error).splitlines()[0])
         return cached.name, files
     if not (files := matching(blobs)):
         raise UserError(
@@ -126,9 +128,10 @@ def _model_files(name: str, patterns: Sequence[str], advice: str) -> tuple[str, 
 @functools.cache
 def _list_model(name: str) -> Listing:
     """A process asks once, so a model's shape, tokenizer and weights are of one revision."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, constants
 
-    revision = str(retrying(lambda: HfApi().model_info(name, timeout=10)).sha)
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    revision = str(retrying(lambda: HfApi().model_info(name, timeout=timeout)).sha)
     return Listing(revision, _tree(name, "model", revision), [])
 
 

@@ -109,6 +109,20 @@ def test_declared_tokens_have_the_ids_of_transformers_also_once_saved(tmp_path, 
         assert ours.encode(TEXT) == theirs.encode(TEXT, add_special_tokens=False)
 
 
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_a_folder_of_vocabulary_and_merges_is_split_as_its_class_does(tmp_path, kind):
+    vocab = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "12", "(a", "<|endoftext|>"]
+    files = {"vocab.json": {token: n for n, token in enumerate(vocab)}, ADDED: {"<note>": 259}}
+    write(tmp_path / "merges.txt", b"#version: 0.2\n1 2\n( a\n")
+    with pytest.raises(UserError, match="tokenizer_class"):
+        load_tokenizer(folder_with(tmp_path, files))
+    ours = load_tokenizer(folder_with(tmp_path, {CONFIG: {"tokenizer_class": kind}}))
+    text = "12(a e\u0301<note>"
+    for folder in (tmp_path, exported(ours, tmp_path / "exported")):
+        theirs = AutoTokenizer.from_pretrained(folder)
+        assert (ours.encode(text), ours.eos) == (theirs.encode(text), theirs.eos_token_id)
+
+
 @pytest.mark.parametrize(
     "files",
     [

@@ -16,6 +16,7 @@ from titanlite.checkpoint.safetensor_files import SHARDED, has_safetensors
 from titanlite.checkpoint.torchtitan import TorchtitanDcp, TorchtitanHf
 from titanlite.checkpoint.weights import Checkpoint, HuggingFace, WeightSource
 from titanlite.config.load import read_json, read_text
+from titanlite.data.tokenizer import HUB_FILES
 from titanlite.errors import UserError, refuse_address, refuse_unknown_home
 from titanlite.models import read_hf_config
 from titanlite.models.family import Family
@@ -33,9 +34,7 @@ def find_model(model: str, check: Callable[[Path], list[str]] = store.damage) ->
     refuse_unknown_home("the model", model)
     path = Path(model).expanduser()
     if not path.exists() and hub.is_hub_name(model):
-        return hub.download_model(
-            model, ["*.json", "*.jinja", "*model*.safetensors", "tokenizer.model", "tiktoken.model"]
-        )
+        return hub.download_model(model, ["*.json", "*model*.safetensors", *HUB_FILES])
     if not path.is_dir():
         raise UserError(
             f"{model} is not a folder. Give a run folder, a checkpoint, a Hugging Face folder or a "

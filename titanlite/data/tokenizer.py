@@ -23,6 +23,7 @@ from titanlite.config.load import read_json, read_text
 from titanlite.data import declared_tokens, tiktoken_file
 from titanlite.data.chat_template import read_chat_template
 from titanlite.data.declared_tokens import ADDED, CONFIG, DECODER, MAP, Declared, read_optional
+from titanlite.data.vocab_and_merges import CONVERSION, MERGES, VOCAB, as_tokenizer_json
 from titanlite.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,12 @@ SAVED_TIKTOKEN = "tiktoken.json"
 
 FILE_NAMES = (
     *(SAVED_TIKTOKEN, "tokenizer.json", "tokenizer.model", "original/tokenizer.model"),
-    "tiktoken.model",
+    *("tiktoken.model", VOCAB),
 )
-HUB_FILES = ("tokenizer*.json", "tokenizer.model", "tiktoken.model", MAP, ADDED, "*.jinja")
+HUB_FILES = (
+    *("tokenizer*.json", "tokenizer.model", "tiktoken.model", VOCAB, MERGES),
+    *(MAP, ADDED, "*.jinja"),
+)
 VARIED_TEXT = (
     "It's 1234567 o'clock, I'LL say: camelCase HTTPServer snake_case x=[1.50]; a/b\r\n\n\t  end  \n"
     "Cr\u00e8me, cafe\u0301 \ufb01n. \u041c\u0438\u0440 \u0627\u0644\u0639\u0631\u0628\u064a\u0629 "
@@ -162,7 +166,8 @@ class Tiktoken(Tokenizer):
 class HuggingFace(Tokenizer):
     def __init__(self, file: Path, as_first_release: bool = False) -> None:
         """The first release added none of the tokens that the files beside this one declare."""
-        self.file, self.source = file, read_text(file)
+        self.file = file
+        self.source = as_tokenizer_json(file) if file.name == VOCAB else read_text(file)
         try:
             self.inner = tokenizers.Tokenizer.from_str(self.source)
         except Exception as error:  # The library raises nothing narrower.
@@ -332,10 +337,7 @@ def _find_file(name: str) -> Path:
         )
     file = file_in(path) if path.is_dir() else path
     if file is None:
-        raise UserError(
-            f"{path} has neither a tokenizer.json nor a tiktoken model. transformers writes the "
-            "first from other forms: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
-        )
+        raise UserError(f"{path} has neither a tokenizer.json nor a tiktoken model. {CONVERSION}")
     return file
 
 

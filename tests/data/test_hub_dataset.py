@@ -22,7 +22,6 @@ import torch.distributed as dist
 from huggingface_hub import constants
 
 from tests.data.corpora import BYTES, byte_ids, jsonl, parquet, write
-from tests.support.hugging_face import random_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import command
 from titanlite.data.formats import ReadOptions
@@ -263,6 +262,8 @@ def train_from_the_hub(port, folder, shares_caches, dataset):
 
 @pytest.mark.parametrize("caches", [1, 2])
 def test_of_two_ranks_one_asks_and_one_for_each_cache_downloads(hub, tmp_path, caches):
+    from tests.support.hugging_face import random_model  # The ranks do without transformers.
+
     random_model("llama").save_pretrained(tmp_path / "theirs")
     files = {
         n: (tmp_path / "theirs" / n).read_bytes() for n in ("config.json", "model.safetensors")

@@ -212,8 +212,9 @@ def test_every_kind_of_tensor_that_is_left_out_is_named(saved, tmp_path, caplog)
     more = dict.fromkeys([*extra, "optimizer.state.norm.weight.exp_avg"], torch.ones(1))
     path = resave(saved / "0.4/qwen3/dcp" / STEP, tmp_path / "step", lambda state: state | more)
     load(open_as(path, "qwen3")[0], torch.float32, "cpu")
-    assert "20 tensor(s)" in caplog.text
-    assert all(name in caplog.text for name in (extra[0], *extra[-2:]))
+    warning = caplog.messages[-1]
+    assert "20 tensor(s)" in warning
+    assert all(name in warning for name in (extra[0], *extra[-2:]))
 
 
 def test_what_cannot_be_loaded_whole_is_refused_with_its_cause(saved, tmp_path):

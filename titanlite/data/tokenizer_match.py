@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from titanlite.data.tokenizer import VARIED_TEXT, Tokenizer
+from titanlite.data.tokenizer_base import VARIED_TEXT, Tokenizer
 
 IDS_A_TEXT = 32
 

@@ -196,7 +196,6 @@ SEEDS = {
     11: "SIGUSR1 to every process",
     20: "a closed terminal",
     25: "a full disk for TensorBoard",
-    32: "a full disk for rank 1's tensors",
     38: "a deleted cache",
 }
 

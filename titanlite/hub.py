@@ -115,9 +115,15 @@ def _model_files(name: str, patterns: Sequence[str], advice: str) -> tuple[str, 
         cached = _cached_model(name)
         if cached is None or not (files := matching(file.name for file in cached.iterdir())):
             raise
+        with contextlib.suppress(OSError):  # Only a cache that another program filled has no list.
+            if matching(_list_file(name, cached.name).read_text().splitlines()) != files:
+                raise
         if not constants.HF_HUB_OFFLINE:
             log.warning("Using %s, for this reason: %s", cached, str(error).splitlines()[0])
         return cached.name, files
+    with contextlib.suppress(OSError):
+        _list_file(name, revision).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(_list_file(name, revision), "\n".join(blobs))
     if not (files := matching(blobs)):
         raise UserError(
             f"{name} on the Hugging Face Hub has none of {', '.join(patterns)}. Check the name."
@@ -144,6 +150,13 @@ def _cached_model(name: str) -> Path | None:
     except OSError:
         return None
     return folder if folder.is_dir() else None
+
+
+def _list_file(name: str, revision: str) -> Path:
+    """It lists all of a revision's files, so that a part of them is not taken for the whole."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, ".locks", _cache_name(name, "model"), f"{revision}.txt")
 
 
 def _cache_name(repo: str, kind: str) -> str:

@@ -185,4 +185,5 @@ def test_generate_stops_at_any_stop_id(tmp_path, file):
 def test_a_value_of_the_wrong_kind_is_named(tmp_path, file, key, value):
     edit(published(tmp_path / "theirs") / file, **{key: value})
     said = command("export", tmp_path / "theirs", tmp_path / "hf")
-    assert said.status == 2 and f"{file}: {key} is {value!r}" in said.err
+    assert f"{file}: {key} is {value!r}" in said.err
+    assert said.status == (2 if file == "config.json" else 0)

@@ -25,7 +25,7 @@ from tests.data.corpora import BYTES, byte_ids, jsonl, parquet, write
 from tests.support.ranks import on_ranks
 from tests.support.runs import command
 from titanlite.data.formats import ReadOptions
-from titanlite.data.hub_dataset import HubDataset
+from titanlite.data.hub_dataset import HubDataset, _select
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
@@ -235,6 +235,8 @@ def test_a_fetched_model_opens_with_no_network(hub, closed_port, tmp_path):
         assert download_model("some/model", ["*.json"]) == folder
         with pytest.raises(UserError, match="no network"):
             download_model("some/model", ["*.bin"])
+        with pytest.raises(UserError, match="no network"):
+            download_model("some/model", ["*.json", "*.bin"])
 
 
 def test_a_short_list_that_was_pinned_is_kept_and_named(hub, tmp_path):
@@ -296,3 +298,11 @@ def answers_on_a_rank():
 
 def test_every_rank_gets_the_first_ones_answer_or_error_and_none_waits_for_ever():
     assert on_ranks(2, answers_on_a_rank) == [(0, 9_000_000)] * 2
+
+
+@pytest.mark.parametrize(
+    ("names", "taken"),
+    [(["LICENSE.txt", "a.csv"], ["a.csv"]), (["a.csv", "b.csv", "meta.json"], ["a.csv", "b.csv"])],
+)
+def test_a_dataset_of_tables_is_not_taken_for_the_files_beside_them(names, taken):
+    assert _select("some/set", names, [{}], "", "train") == taken

@@ -92,6 +92,7 @@ DECLARING = {
         MAP: {"eos_token": "<e>", "pad_token": "<pad>"},
         ADDED: {"<note>": 259},
     },
+    "tokens of the model's own": {CONFIG: {"model_specific_special_tokens": {"a_token": "<x>"}}},
     "other flags": {CONFIG: {"added_tokens_decoder": {"257": listed("<own>", False, lstrip=True)}}},
 }
 
@@ -225,7 +226,11 @@ def test_tokenizers_are_compared_by_what_they_do(tmp_path):
     two = load("two", merges, bos_token="<b>", eos_token="<e>")
     table = {"0": listed("<e>"), "1": listed("<b>")}
     moved = load("moved", merges, bos_token="<b>", eos_token="<e>", added_tokens_decoder=table)
-    assert difference(two, moved) == "<b> was the id 260 and is 261"
+    assert difference(two, moved) == "<e> was the id 261 and is 260"
+    xy, yx = (
+        load(a + b, merges, extra_special_tokens=[f"<{a}>", f"<{b}>"]) for a, b in ("xy", "yx")
+    )
+    assert difference(xy, yx) == "<y> was the id 261 and is 260"
     llama, kimi = (tiktoken_folder(tmp_path / n, {"pat_str": n}) for n in ("llama3", "kimi"))
     assert "was the ids" in difference(load_tokenizer(llama), load_tokenizer(kimi))
 
@@ -244,3 +249,33 @@ def test_weights_are_not_started_from_with_another_tokenizer_unless_that_is_acce
     for number, remedy in enumerate(remedies):
         said = train(tmp_path / f"run{number}", *flags, "--model.hf_assets_path=bytes", remedy)
         assert ("learned another tokenizer" in said.out + said.err) == ("allow" in remedy)
+    flags = [size, "--checkpoint.enable", "--checkpoint.allow_new_data"]
+    said = command("train", *job(tmp_path / "first", *flags, "--model.hf_assets_path=bytes"))
+    assert said.status == 2 and "learned another tokenizer" in said.err
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_declared_token_past_the_models_last_is_refused_if_text_can_give_it(tmp_path, special):
+    table = {"258": listed("<img>", special)}
+    folder = json_folder(tmp_path / "own", {CONFIG: {"added_tokens_decoder": table}})
+    flags = f"--model.hf_assets_path={folder}", "--model.args.vocab_size=258", "--training.steps=1"
+    said = command("train", *job(tmp_path / "run", *flags))
+    assert said.status == (0 if special else 2) and "the model only 258" in said.err
+
+
+def test_a_prefix_space_in_the_config_applies_also_once_exported(tmp_path):
+    config = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}
+    ours = load_tokenizer(json_folder(tmp_path / "given", {CONFIG: config}))
+    for folder in tmp_path / "given", exported(ours, tmp_path / "exported"):
+        theirs = AutoTokenizer.from_pretrained(folder)
+        assert ours.encode("ab") == theirs.encode("ab", add_special_tokens=False) != ours.encode("")
+    assert len(ours.encode("ab")) == 3
+
+
+def test_an_undeclared_end_is_the_usual_name_that_is_marked_special(tmp_path):
+    json_folder(tmp_path, {}, [])
+    described = json.loads((tmp_path / "tokenizer.json").read_text())
+    described["model"]["vocab"] |= {"</s>": 256, "<own>": 257, "<|endoftext|>": 258}
+    assert (
+        load_tokenizer(folder_with(tmp_path, {CONFIG: {}, "tokenizer.json": described})).eos == 256
+    )

@@ -86,9 +86,8 @@ def open_model(
             "from it with --checkpoint.initial_load_path, or put its config.json and tokenizer there."
         )
     source = TorchtitanDcp(path, *model) if is_dcp else TorchtitanHf(path, *model)
-    if (
-        expected is None
-    ):  # A job compares its own settings, once the weights have been found to fit.
+    # A job compares its own settings, once the weights have been found to fit.
+    if expected is None:
         for note in torchtitan_numerics.differences(source, source.family, source.config, None):
             log.warning("%s", note)
     return source
@@ -142,6 +141,8 @@ def holds_weights(folder: Path) -> bool:
 def _newest_finished(steps: list[Path]) -> Path:
     """torchtitan writes into a step's folder directly, so a killed run leaves an unfinished one."""
     for step in reversed(steps):
+        if (step / SHARDED).is_dir() and not any(step.glob("*.safetensors")):
+            log.warning("%s may be unfinished. If it does not fit, name an earlier step.", step)
         if holds_weights(step):
             return step
         log.warning("%s is skipped, since its save did not finish.", step)

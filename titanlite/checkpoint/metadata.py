@@ -135,7 +135,12 @@ def metadata_of_run(
 def _read_folder(folder: Path) -> Metadata:
     config = _read_settings(folder / "config.json") or {}
     kept = {k: v for k, v in config.items() if k not in NEVER_KEPT and not k.startswith("_")}
-    return Metadata(kept, _read_settings(folder / GENERATION_CONFIG), read_chat_template(folder))
+    try:
+        generation = _read_settings(folder / GENERATION_CONFIG)
+    except UserError as error:
+        log.warning("%s Until then, its stop ids and defaults are left out.", error)
+        generation = None
+    return Metadata(kept, generation, read_chat_template(folder))
 
 
 def _read_settings(file: Path) -> Json | None:
@@ -145,7 +150,9 @@ def _read_settings(file: Path) -> Json | None:
     for key in SPECIAL_IDS:
         if any(type(token) is not int for token in _as_list(settings.get(key))):
             raise UserError(f"{file}: {key} is {settings[key]!r}. Make it an id or a list of ids.")
-    if (length := settings.get(LENGTH)) is not None and (type(length) is not int or length < 1):
+    if isinstance(length := settings.get(LENGTH), float) and length.is_integer():
+        length = settings[LENGTH] = int(length)
+    if length is not None and (type(length) is not int or length < 1):
         raise UserError(f"{file}: {LENGTH} is {length!r}. Make it a positive integer.")
     return settings
 

@@ -69,8 +69,11 @@ def open_safetensors(folder: Path) -> SafetensorFiles:
 
 def _whole_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
-        names = read_json(folder / INDEX).get("weight_map", {}).values()
-        return sorted({folder / Path(name).name for name in names})
+        try:
+            names = read_json(folder / INDEX).get("weight_map", {}).values()
+            return sorted({folder / Path(name).name for name in names})
+        except (AttributeError, TypeError):
+            raise UserError(f"{folder / INDEX} has a damaged weight_map. Copy it again.") from None
     return [*folder.glob("model.safetensors")] or sorted(folder.glob("model-*-of-*.safetensors"))
 
 

@@ -18,9 +18,8 @@ class _StandIn(Tensor):
     """It takes the place of the wrapper's class, and of the classes of the wrapper's settings."""
 
     def __new__(cls, *arguments: Any) -> Any:
-        return (
-            OrderedDict()
-        )  # Only settings are made this way, and PyTorch lets a pickle fill this.
+        # Only settings are made this way, and PyTorch lets a pickle fill this.
+        return OrderedDict()
 
     @classmethod
     def __torch_dispatch__(cls, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]

@@ -89,6 +89,7 @@ def _added(token: dict[str, Any]) -> AddedToken:
 def _named(settings: dict[str, Any]) -> list[str]:
     tokens = [settings.get(role) for role in ROLES]
     tokens += [v for k, v in settings.items() if k.endswith("_token") and _is_token(v)]
+    tokens += (settings.get("model_specific_special_tokens") or {}).values()
     extra, additional = (settings.get(key) or [] for key in LISTS)
     if isinstance(extra, dict):
         tokens += extra.values()

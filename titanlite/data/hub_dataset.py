@@ -11,7 +11,7 @@ from typing import Any
 from titanlite import hub
 from titanlite.config.load import read_json
 from titanlite.data.formats import named_format
-from titanlite.data.inputs import TABLE_FORMATS, TEXT_FORMATS
+from titanlite.data.inputs import ABOUT_A_CORPUS, TABLE_FORMATS, TEXT_FORMATS
 from titanlite.errors import UserError
 from titanlite.files import write_atomically
 
@@ -75,9 +75,10 @@ def _select(
     """Return the split's files, as the dataset's card lists them, or else by their names."""
     skip = r"(^|/)(\.|readme|(dataset_infos?|dataset_dict|state)\.json)"
     names = [n for n in names if named_format(n) in TEXT_FORMATS and not re.search(skip, n, re.I)]
+    names = [name for name in names if not ABOUT_A_CORPUS.fullmatch(Path(name).name)]
     patterns: Any = None
     if configs:
-        by_name = {config["config_name"]: config for config in configs}
+        by_name = {config.get("config_name", "default"): config for config in configs}
         defaults = [
             name
             for name, config in by_name.items()
@@ -108,7 +109,14 @@ def _select(
         raise UserError(
             f"{repo} has no files of text for the split {split!r}. Name one as {repo}:SUBSET:SPLIT."
         )
-    return [name for name in chosen if named_format(name) not in TABLE_FORMATS] or chosen
+    tables = [name for name in chosen if named_format(name) in TABLE_FORMATS]
+    others = [name for name in chosen if named_format(name) not in TABLE_FORMATS]
+    fewer, more = sorted([tables, others], key=len)
+    if fewer:
+        log.warning(
+            "%s has tables and other text. Left out are the fewer, such as %s.", repo, fewer[0]
+        )
+    return more
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from titanlite.data import declared_tokens
-from titanlite.data.declared_tokens import CONFIG
+from titanlite.data.declared_tokens import CONFIG, MAP
 from titanlite.errors import UserError
 
 VARIED_TEXT = (
@@ -111,6 +111,6 @@ def required_eos(eos: int | None, file: Path) -> int:
     if eos is None:
         raise UserError(
             f"{file} has no known end-of-text token. Name it in a {CONFIG} in the same folder, as "
-            '{"eos_token": "..."}.'
+            f'{{"eos_token": "..."}}, and in {MAP} if that has the key.'
         )
     return eos

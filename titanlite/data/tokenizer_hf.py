@@ -40,12 +40,19 @@ class HuggingFace(Tokenizer):
             declared = declared_tokens.read_declared(file.parent, own)
             self.settings = declared.settings
             self._add(declared)
+            self._apply_prefix_space()
         self.vocab_size = max(self.inner.get_vocab().values(), default=0) + 1
         if template := read_chat_template(file.parent):
             self.settings["chat_template"] = template
-        self.bos, eos = find_ends(self.settings, self.inner.token_to_id)
-        self.eos = required_eos(eos, file)
         self.added = self._added_tokens()
+        self.bos, eos = find_ends(self.settings, self.inner.token_to_id)
+        if (
+            not as_first_release
+        ):  # RoBERTa ends with </s>, and has <|endoftext|> as an ordinary token.
+            marked = {token["content"]: index for index, token in self.added.items()}
+            marked_eos = find_ends(self.settings, marked.get)[1]
+            eos = eos if marked_eos is None else marked_eos
+        self.eos = required_eos(eos, file)
         # Only tokens marked special are left alone in text, and some files do not mark these two.
         ends = [self.added[i] for i in (self.bos, self.eos) if i in self.added]
         self.inner.add_special_tokens([token["content"] for token in ends if not token["special"]])
@@ -74,6 +81,15 @@ class HuggingFace(Tokenizer):
         if (after := self._added_tokens()) != before:
             added = [{"id": index} | token for index, token in after.items()]
             described = json.loads(self.source) | {"added_tokens": added}
+            self.source = json.dumps(described, ensure_ascii=False)
+
+    def _apply_prefix_space(self) -> None:
+        splitter, wanted = self.inner.pre_tokenizer, self.settings.get("add_prefix_space")
+        is_byte_level = isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
+        if is_byte_level and isinstance(wanted, bool) and splitter.add_prefix_space != wanted:
+            splitter.add_prefix_space = wanted
+            described = json.loads(self.source)
+            described["pre_tokenizer"]["add_prefix_space"] = wanted
             self.source = json.dumps(described, ensure_ascii=False)
 
     def can_read(self, shards: Path, fingerprint: str) -> bool:

@@ -28,9 +28,9 @@ def _portable(settings: dict[str, Any]) -> dict[str, Any]:
     """Spell the settings in the way that both transformers 4.57 and 5 read."""
     # By default 4.57 also returns token_type_ids, which `generate` refuses.
     settings = settings | {"model_input_names": ["input_ids", "attention_mask"]}
-    names_code = settings.pop("auto_map", None)  # An export holds no Python.
-    if names_code or settings.get("tokenizer_class") in (None, "TokenizersBackend"):
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings.pop("auto_map", None)  # An export holds no Python.
+    # Any other class may split text in its own way, and not as tokenizer.json did in training.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):
         listed = settings.pop("extra_special_tokens")
         settings["additional_special_tokens"] = listed or settings.get(

@@ -14,10 +14,9 @@ def difference(theirs: Tokenizer, ours: Tokenizer) -> str | None:
     """
     if theirs.fingerprint == ours.fingerprint:
         return None
-    for end in (*ours.opening, ours.eos):
-        name = ours.decode([end])
-        if (known := theirs.specials.get(name, end)) != end:
-            return f"{name} was the id {known} and is {end}"
+    for name, token in sorted(ours.specials.items(), key=lambda item: item[1]):
+        if (known := theirs.specials.get(name, token)) != token:
+            return f"{name} was the id {known} and is {token}"
     texts = [*VARIED_TEXT.splitlines(keepends=True), *_vocabulary_as_text(theirs, ours)]
     pairs = zip(texts, theirs.encode_batch(texts), ours.encode_batch(texts), strict=True)
     for text, before, now in pairs:

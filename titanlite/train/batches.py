@@ -90,12 +90,7 @@ class BatchSource:
         config, model = self.job.config, self.job.model
         name = config.model.hf_assets_path
         self.tokenizer = load_tokenizer(name, self.recorded_tokenizer)
-        size = self.tokenizer.vocab_size
-        if size > model.vocab_size:
-            raise UserError(
-                f"the tokenizer {name} has {size:,} tokens and the model only {model.vocab_size:,}. "
-                f"Set model.args.vocab_size = {size}."
-            )
+        self._check_vocabulary()
         self.eos = self.tokenizer.eos if model.mask_documents else None
         opener = Opener(self.tokenizer, model.vocab_size, config.training.data_cache)
         self.corpus = Corpus(config, opener, last_row)
@@ -109,6 +104,23 @@ class BatchSource:
                     f"{problem}, so its documents' ends are unknown. Set model.hf_assets_path."
                 )
             log.warning("%s. Set model.hf_assets_path to get bits per byte and samples.", problem)
+
+    def _check_vocabulary(self) -> None:
+        """Some published folders declare a special token that their model has no row for."""
+        config, tokenizer, rows = self.job.config, self.tokenizer, self.job.model.vocab_size
+        size, name = tokenizer.vocab_size, config.model.hf_assets_path
+        problem = f"the tokenizer {name} has {size:,} tokens and the model only {rows:,}"
+        never_in_text = set(tokenizer.specials.values()) - {tokenizer.bos, tokenizer.eos}
+        if not never_in_text.issuperset(range(rows, size)):
+            remedy = f"Set model.args.vocab_size = {size}."
+            if config.checkpoint.initial_load_path or config.checkpoint.initial_load_in_hf:
+                remedy = (
+                    "Stored weights cannot grow, so set model.hf_assets_path to a tokenizer that fits, "
+                    "such as a checkpoint's tokenizer/, or remove the tokens that its folder adds."
+                )
+            raise UserError(f"{problem}. {remedy}")
+        if size > rows:
+            log.warning("Although %s, the others are special tokens that no text gives.", problem)
 
     def _open_validation_data(self, opener: Opener) -> Opened:
         settings, training = self.job.config.validation, self.job.config.training

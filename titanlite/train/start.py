@@ -58,12 +58,13 @@ def start(
     job = job.updated(plan.inherited_settings, compiled=compiled)
     warn_of_idle_settings(job)
     check_last_save(job)
-    if plan.weights and not plan.resumed:
-        world.on_first(functools.partial(check_tokenizer, job.config, plan.weights))
+    tokenizer = plan.resumed.state["data"]["tokenizer"] if plan.resumed else None
+    # Any other resume is refused if its tokenizer has changed at all.
+    if plan.weights and (not plan.resumed or job.config.checkpoint.allow_new_data):
+        world.on_first(functools.partial(check_tokenizer, job.config, plan.weights, tokenizer))
     job = check_fit(job)
 
     last_row = plan.position.row + max(0, steps - done) * job.batching.rows
-    tokenizer = plan.resumed.state["data"]["tokenizer"] if plan.resumed else None
     batches = BatchSource(job, world, last_row, tokenizer)
     stack.callback(batches.hashing.stop)
     plan.restore_position(batches)

@@ -11,7 +11,8 @@ from titanlite.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def check_tokenizer(config: Config, weights: WeightSource) -> None:
+def check_tokenizer(config: Config, weights: WeightSource, recorded: str | None) -> None:
+    """`recorded` is the fingerprint in the checkpoint that is resumed, if one is."""
     name, folder = config.model.hf_assets_path, weights.tokenizer_path
     if file_in(folder) is None:
         log.info("%s holds no tokenizer, so %s is taken to be its own.", weights.path, name)
@@ -21,7 +22,7 @@ def check_tokenizer(config: Config, weights: WeightSource) -> None:
     except UserError as error:
         log.warning("%s cannot be compared with the weights' own tokenizer: %s", name, error)
         return
-    if (found := difference(theirs, load_tokenizer(name))) is None:
+    if (found := difference(theirs, load_tokenizer(name, recorded))) is None:
         return
     problem = f"the weights in {weights.path} learned another tokenizer than {name}: {found}"
     if not config.checkpoint.allow_new_tokenizer:

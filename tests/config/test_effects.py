@@ -160,6 +160,7 @@ def watch(tmp_path_factory):
     (home / "records.jsonl").write_text('{"text": "Some words.", "title": "A title"}\n' * 200)
     ranks = (f"{base64.b64encode(bytes([255 - n])).decode()} {n}\n" for n in range(256))
     (home / "reversed.model").write_text("".join(ranks))
+    (home / "tokenizer_config.json").write_text('{"pat_str": "llama3"}')
 
     @functools.cache
     def run(*words):

@@ -80,7 +80,9 @@ def conflicts(config: Config) -> Iterator[str]:
     for part in ("linear", "grouped_mm"):
         if all({kind, f"quantize.{part}.{kind}"} & converters for kind in ("float8", "mx")):
             yield f"model.converters has both float8 and mx for quantize.{part}. Remove one."
-    if config.compile.enable and (conflict := compile_conflict(config)):
+    if config.debug.layout_invariant:
+        yield from _obstacles_to_invariance(config)
+    elif config.compile.enable and (conflict := compile_conflict(config)):
         yield conflict
     profiling = config.profiling
     cycle = profiling.profiler_warmup + profiling.profiler_active
@@ -88,6 +90,26 @@ def conflicts(config: Config) -> Iterator[str]:
         yield (
             f"profiling.profile_freq = {profiling.profile_freq} is less than profiler_warmup + "
             f"profiler_active. Make it at least {cycle}."
+        )
+
+
+def _obstacles_to_invariance(config: Config) -> Iterator[str]:
+    cannot = "debug.layout_invariant cannot hold with"
+    if config.debug.deterministic_warn_only:
+        yield f"{cannot} debug.deterministic_warn_only, which lets sums take any order. Remove it."
+    if config.kernels.experts == "reference":
+        yield (
+            f'{cannot} kernels.experts = "reference", whose sums run over all rows on a rank. Set '
+            'it to "auto".'
+        )
+    converters, experts = config.model.converters, config.quantize.grouped_mm.float8
+    in_float8 = "quantize.grouped_mm.float8" in converters or (
+        "float8" in converters and experts.fqns
+    )
+    if in_float8 and experts.recipe_name == "tensorwise":
+        yield (
+            f'{cannot} quantize.grouped_mm.float8.recipe_name = "tensorwise", whose scale is shared '
+            'by the experts of a rank. Set it to "rowwise".'
         )
 
 
@@ -224,6 +246,8 @@ def keys_of_replaced_parts(config: Config) -> list[str]:
 
 def _changed_keys(config: Config) -> list[str]:
     defaults = keys.defaults()
+    if config.debug.layout_invariant:
+        defaults["parallelism.pipeline_parallel_microbatch_size"] = config.training.local_batch_size
     return [k for k, v in keys.flatten(config.model_dump()).items() if v != defaults.get(k)]
 
 

@@ -16,6 +16,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     create_model,
+    model_validator,
 )
 
 from titanlite import plugins
@@ -217,7 +218,8 @@ class Parallelism(Section):
     pipeline_parallel_schedule: str = "1F1B"
     """1F1B, or Interleaved1F1B, in which each rank has several stages."""
     pipeline_parallel_microbatch_size: PositiveInt = 1
-    """Rows in one of the microbatches that a pipeline cuts the local batch into."""
+    """Rows in one of the microbatches that a pipeline cuts the local batch into. Under
+    debug.layout_invariant the default is training.local_batch_size."""
     pipeline_parallel_layers_per_stage: PositiveInt | None = None
     """Sets the number of interleaved stages. Unset gives each rank two."""
     expert_parallel_degree: PositiveInt = 1
@@ -305,7 +307,8 @@ class KernelsConfig(Section):
     The reference keeps all logits in fp32."""
     update: Literal["auto", "torch", "triton"] = "auto"
     """What runs Adam on the weights that one rank holds whole. Triton reads their gradients in
-    bf16, and is auto on a GPU wherever it applies. Torch has them cast to fp32 first."""
+    bf16, and is auto on a GPU wherever it applies. Torch has them cast to fp32 first. Under
+    debug.layout_invariant it is what adds up the gradients, and both give the same bits."""
 
 
 class Compile(Section):
@@ -373,7 +376,8 @@ class Validation(Section):
     freq: PositiveInt = 10
     """Steps between validations. There is also one after the first step and the last."""
     steps: PositiveOrAuto = -1
-    """Forward passes on each rank in one validation. -1 reads all the text."""
+    """Forward passes on each rank in one validation, or on all ranks together under
+    debug.layout_invariant. -1 reads all the text."""
 
 
 class Metrics(Section):
@@ -423,6 +427,9 @@ class Debug(Section):
     """Decides the initial weights and the order of the rows."""
     deterministic: bool = False
     """Use only deterministic kernels, and record a fingerprint of each gradient."""
+    layout_invariant: bool = False
+    """Be deterministic, and give the same bits on any number of GPUs, under any data, expert and
+    pipeline parallelism. The job runs uncompiled."""
     deterministic_warn_only: bool = False
     """Warn, not stop, at an operator that has no deterministic kernel."""
     moe_force_load_balance: bool = False
@@ -450,6 +457,20 @@ class Config(Section):
     profiling: Profiling = Profiling()
     comm: Comm = Comm()
     debug: Debug = Debug()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_what_layout_invariance_implies(cls, tables: Any) -> Any:
+        debug = tables.get("debug") if isinstance(tables, dict) else None
+        if not (isinstance(debug, dict) and debug.get("layout_invariant") is True):
+            return tables
+        rows = tables.get("training", {}).get("local_batch_size", Training().local_batch_size)
+        is_valid = type(rows) is int and rows > 0
+        microbatch = {"pipeline_parallel_microbatch_size": rows} if is_valid else {}
+        return tables | {
+            "debug": debug | {"deterministic": True},
+            "parallelism": microbatch | tables.get("parallelism", {}),
+        }
 
 
 def config_class() -> type[Config]:

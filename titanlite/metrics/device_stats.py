@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -37,15 +38,15 @@ class StatsCollector:
     ) -> "DeviceStats":
         """`outputs` has an entry for each microbatch, and `notes` are this rank's host values."""
         world, device = self.world, loss.device
-        losses = loss.new_zeros(world.layout.data)
-        losses[world.data_rank] += loss
+        losses = self._losses(loss, outputs)
 
         notes = {**notes, "allocator_waits": allocator.waits_so_far(device)}
         size = world.layout.ranks, len(notes)
         host = torch.zeros(size, dtype=torch.float64, pin_memory=loss.is_cuda)
         host[world.rank] = torch.tensor(list(notes.values()), dtype=torch.float64)
 
-        squares, checksums = self._gradient_sums()
+        gradients = self._gradients()
+        squares, checksums = self._squares(gradients), self._checksums(gradients)
         parts = {
             "losses": losses,
             "squares": squares.to(device, non_blocking=True),
@@ -54,6 +55,15 @@ class StatsCollector:
             "notes": host.to(device, non_blocking=True),
         }
         return DeviceStats(self, parts, list(notes))
+
+    def on_host(self, parts: dict[str, np.ndarray]) -> dict[str, Any]:
+        """Turn the parts, summed over the ranks, into fields of `StepStats`."""
+        return parts
+
+    def _losses(self, loss: Tensor, outputs: Sequence[Outputs]) -> Tensor:
+        losses = loss.new_zeros(self.world.layout.data)
+        losses[self.world.data_rank] += loss
+        return losses
 
     def _layer_sums(self, outputs: Sequence[Outputs], like: Tensor) -> dict[str, Tensor]:
         """Add the microbatches' statistics. Those of other pipeline stages are zero here."""
@@ -104,7 +114,8 @@ class StatsCollector:
             )
         return {name: mine[name] for name in self.reporters}
 
-    def _gradient_sums(self) -> tuple[Tensor, Tensor]:
+    def _gradients(self) -> dict[str, Tensor]:
+        """Return the shards that this rank counts."""
         if missing := [name for name, p in self.parameters.items() if p.grad is None]:
             raise RuntimeError(f"backward left no gradient on {', '.join(missing)}")
         gradients = {
@@ -114,23 +125,30 @@ class StatsCollector:
         }
         gradients = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
         # A list of two dtypes would take a launch for each tensor.
-        gradients = dict(sorted(gradients.items(), key=lambda item: item[1].itemsize))
-        zero = torch.zeros((), device=self.weights_device)
+        return dict(sorted(gradients.items(), key=lambda item: item[1].itemsize))
 
-        def in_order(values: Sequence[Tensor], default: Tensor) -> Tensor:
-            by_name = dict(zip(gradients, values, strict=True))
-            return torch.stack([by_name.get(name, default) for name in self.names])
-
-        held = list(gradients.values())
+    def _squares(self, gradients: dict[str, Tensor]) -> Tensor:
         norms: list[Tensor] = []
-        for _, alike in itertools.groupby(held, key=lambda each: each.itemsize):
+        for _, alike in itertools.groupby(gradients.values(), key=lambda each: each.itemsize):
             norms += torch_private.foreach_norm(list(alike), 2, dtype=torch.float32)
-        squares = in_order(norms, zero).double().square()
+        by_name = dict(zip(gradients, norms, strict=True))
+        return self._in_order(by_name, torch.float32).double().square()
+
+    def _checksums(self, gradients: dict[str, Tensor]) -> Tensor:
         if not self.with_checksums:
-            return squares, zero.new_zeros(0)
+            return torch.zeros(0, device=self.weights_device)
         # Integer sums wrap around, and any order gives the same one.
-        bits = [each.view(torch.int32 if each.itemsize == 4 else torch.int16) for each in held]
-        return squares, in_order([each.sum(dtype=torch.int32) for each in bits], zero.int())
+        sums = {
+            name: each.view(torch.int32 if each.itemsize == 4 else torch.int16).sum(
+                dtype=torch.int32
+            )
+            for name, each in gradients.items()
+        }
+        return self._in_order(sums, torch.int32)
+
+    def _in_order(self, values: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
+        zero = torch.zeros((), dtype=dtype, device=self.weights_device)
+        return torch.stack([values.get(name, zero) for name in self.names])
 
 
 class DeviceStats:
@@ -154,7 +172,7 @@ class DeviceStats:
     def read(self) -> StepStats:
         collector = self.collector
         on_host = self._unpack(self.packed.cpu())
-        parts: dict[str, Any] = {name: part.numpy() for name, part in on_host.items()}
+        parts = collector.on_host({name: part.numpy() for name, part in on_host.items()})
         notes = dict(zip(self.notes, parts.pop("notes").T, strict=True))
         sums = zip((collector.reporters or {}).items(), parts.pop("named").tolist(), strict=True)
         named = {name: total / layers for (name, layers), total in sums}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class StepStats:
     """The names of all trained parameters."""
     moe_layers: list[int]
     losses: np.ndarray
-    """Each data-parallel rank's share of the mean loss."""
+    """Each data-parallel rank's share of the mean loss, or each microbatch's if layout-invariant."""
     squares: np.ndarray
     """Each gradient's squared norm."""
     checksums: np.ndarray
@@ -42,6 +42,8 @@ class StepStats:
     """The named losses and metrics, each a mean over the layers that reported it."""
     notes: dict[str, np.ndarray]
     """Each rank's host values."""
+    out_of_range: list[str] = field(default_factory=list)
+    """The parameters whose gradients are too large for an exact sum."""
     skipped: str | None = None
     """Why the step did not change the weights, if it did not."""
     exact_dispatch: bool = False

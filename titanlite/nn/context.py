@@ -24,6 +24,8 @@ class Outputs:
         """Terms to minimise besides the language loss, already times their coefficients."""
         self.stats: dict[str, Tensor] = {}
         """Values without gradients, which the step's one host read brings back."""
+        self.language_loss: Tensor | None = None
+        """It is kept only under `debug.layout_invariant`."""
 
     def add(self, losses: dict[str, Tensor], stats: dict[str, Tensor], prefix: str = "") -> None:
         for table, new in ((self.losses, losses), (self.stats, stats)):
@@ -55,6 +57,8 @@ class ForwardContext:
     row_weight: float = 1.0
     """One over the number of its rows."""
     exact_dispatch: bool = False
+    seed_key: str = ""
+    """Names this rank's tokens of the microbatch, alike on any layout."""
     rotation: tuple[Tensor, Tensor] | None = None
     """The cosines and sines of the positions. The decoder fills them in."""
     cache: tuple[Tensor, ...] | None = None

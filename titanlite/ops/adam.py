@@ -1,13 +1,17 @@
 """One update of Adam or AdamW, on plain tensors."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adam import adam
 
 from titanlite import torch_private
+
+VECTOR = 64
 
 
 class Moments(NamedTuple):
@@ -47,6 +51,27 @@ def adam_update(
             by_pytorch.append(each)
     if by_pytorch:
         _pytorch_update(by_pytorch, step, implementation)
+
+
+@contextlib.contextmanager
+def in_whole_vectors(tensors: Sequence[Trained]) -> Iterator[list[Trained]]:
+    """Yield the same elements to update, in tensors whose sizes are multiples of `VECTOR`.
+
+    A kernel rounds a tensor's tail differently from its body, and shards end in different places.
+    """
+    parts: list[list[Tensor]] = []
+    padded_tails: list[tuple[Tensor, Tensor]] = []
+    for each in tensors:
+        flat = [tensor.view(-1) for tensor in (each.weight, each.gradient, *each.moments)]
+        body, rest = divmod(each.weight.numel(), VECTOR)
+        if body:
+            parts.append([tensor[: body * VECTOR] for tensor in flat])
+        if rest:
+            parts.append([F.pad(tensor[-rest:], (0, VECTOR - rest)) for tensor in flat])
+            padded_tails += zip((tensor[-rest:] for tensor in flat), parts[-1], strict=True)
+    yield [Trained(weight, gradient, Moments(*moments)) for weight, gradient, *moments in parts]
+    for tail, padded in padded_tails:
+        tail.copy_(padded[: len(tail)])
 
 
 def _pytorch_update(tensors: Sequence[Trained], step: AdamStep, implementation: str) -> None:

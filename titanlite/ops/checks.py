@@ -50,7 +50,7 @@ class Sizes:
     """The arguments of `choose_experts`, from top-k on."""
 
 
-def _caught(check: Callable[[], str | None]) -> str | None:
+def caught(check: Callable[[], str | None]) -> str | None:
     try:
         with torch.enable_grad():
             return check()
@@ -84,7 +84,7 @@ class Checker:
             "loss": self._loss,
             "update": self._update,
         }
-        return _caught(lambda: checks[op](kernels))
+        return caught(lambda: checks[op](kernels))
 
     def quantized_problem(
         self, recipe: str, grouped: bool, experts: str = "grouped_mm"
@@ -96,19 +96,19 @@ class Checker:
         dim, hidden = self.sizes.dim, self.sizes.hidden
         if not grouped or math.gcd(dim, hidden) % Precision(recipe).multiple:
             dim, hidden = 256, 128
-        ids = self._uniform(TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
+        ids = self.uniform(TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
         # Few values may be near the clamp, since the two sides would not all clamp alike.
         spread = min(1.0, self.sizes.limit / 7) or 1.0
         options: dict[str, Any] = {"limit": self.sizes.limit, "capacity": ids.numel()}
         inputs = {
-            "x": self._normal(TOKENS, dim, std=spread),
-            "w13": self._normal(EXPERTS, 2 * hidden, dim, std=dim**-0.5),
+            "x": self.normal(TOKENS, dim, std=spread),
+            "w13": self.normal(EXPERTS, 2 * hidden, dim, std=dim**-0.5),
         }
         if grouped:
-            inputs["scores"] = self._uniform(TOKENS, 2)
-            inputs["w2"] = self._normal(EXPERTS, dim, hidden, std=hidden**-0.5)
+            inputs["scores"] = self.uniform(TOKENS, 2)
+            inputs["w2"] = self.normal(EXPERTS, dim, hidden, std=hidden**-0.5)
             if self.sizes.biases:
-                inputs["b13"] = self._normal(EXPERTS, 2 * hidden, std=spread)
+                inputs["b13"] = self.normal(EXPERTS, 2 * hidden, std=spread)
 
         def run(precision: Precision, kernels: Kernels, *tensors: Tensor) -> Tensor:
             x, w13 = (each.to(self.dtype) for each in tensors[:2])
@@ -131,33 +131,33 @@ class Checker:
             return self._compare(fast, plain, inputs, tolerance=0.05 if native else 0.15)
 
         in_blocks = 1024 * dim
-        return _caught(lambda: case(whole.workspace) or (case(in_blocks) if grouped else None))
+        return caught(lambda: case(whole.workspace) or (case(in_blocks) if grouped else None))
 
-    def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
+    def normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self.random, device=self.device) * std).to(self.dtype)
 
-    def _uniform(self, *shape: int) -> Tensor:
+    def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.random, device=self.device)
 
     def _experts(self, kernels: Kernels) -> str | None:
         dim, hidden, limit = self.sizes.dim, self.sizes.hidden, self.sizes.limit
         # Sparse whole numbers make the pre-activation exact in bf16, so both sides clamp alike.
-        x = self._normal(TOKENS, dim).sign() * (self._uniform(TOKENS, dim) < 16 / dim)
+        x = self.normal(TOKENS, dim).sign() * (self.uniform(TOKENS, dim) < 16 / dim)
         if limit:  # The pre-activation's spread is 4 times this factor, so some of it is clamped.
             x *= 2 ** max(0, math.ceil(math.log2(limit / 8)))
         inputs = {
             "x": x,
-            "scores": self._uniform(TOKENS, 2),
-            "w13": self._normal(EXPERTS, 2 * hidden, dim).round(),
+            "scores": self.uniform(TOKENS, 2),
+            "w13": self.normal(EXPERTS, 2 * hidden, dim).round(),
         }
-        inputs["w2"] = self._normal(EXPERTS, dim, hidden, std=hidden**-0.5)
+        inputs["w2"] = self.normal(EXPERTS, dim, hidden, std=hidden**-0.5)
         if self.sizes.biases:
             inputs |= {
-                "b13": self._normal(EXPERTS, 2 * hidden).round(),
-                "b2": self._normal(EXPERTS, dim),
+                "b13": self.normal(EXPERTS, 2 * hidden).round(),
+                "b2": self.normal(EXPERTS, dim),
             }
         # Expert 0 is idle, and the id EXPERTS is one that lives on another rank.
-        ids = self._uniform(TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
+        ids = self.uniform(TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
 
         def case(ids: Tensor, capacity: int) -> str | None:
             def fast(x: Tensor, scores: Tensor, *tensors: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ class Checker:
         return case(ids, TOKENS)
 
     def _choice(self, kernels: Kernels) -> str | None:
-        scores = (self._uniform(TOKENS, self.sizes.experts) * 32).round() - 8  # With many ties.
+        scores = (self.uniform(TOKENS, self.sizes.experts) * 32).round() - 8  # With many ties.
         found, wanted = (
             choose_experts(scores, *self.sizes.choice, backend) for backend in (kernels.experts, "")
         )
@@ -188,7 +188,7 @@ class Checker:
 
     def _sort(self, kernels: Kernels) -> str | None:
         """A sort cuts its work in parts only with far more tokens than the reference could take."""
-        ids = self._uniform(10 * TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
+        ids = self.uniform(10 * TOKENS, EXPERTS).argsort(-1)[:, :2] + 1
         found, wanted = (
             sort(ids, EXPERTS, ids.numel()) for sort in (sort_of(kernels.experts), sort_pairs)
         )
@@ -198,8 +198,8 @@ class Checker:
 
     def _sum(self, kernels: Kernels) -> str | None:
         """Check the sum of what comes back from other ranks. Whole numbers make it exact."""
-        rows, present = self._normal(TOKENS, self.sizes.dim).round(), self._uniform(TOKENS, 3) < 0.5
-        slots = (self._uniform(TOKENS, 3) * (TOKENS - 1)).int()
+        rows, present = self.normal(TOKENS, self.sizes.dim).round(), self.uniform(TOKENS, 3) < 0.5
+        slots = (self.uniform(TOKENS, 3) * (TOKENS - 1)).int()
         found = sum_present(rows, slots, present, kernels.experts)
         if (found != (rows[slots] * present[..., None]).sum(1)).any():
             return "the sum of the rows from other ranks is wrong"
@@ -208,13 +208,13 @@ class Checker:
     def _attention(self, kernels: Kernels, masked: bool) -> str | None:
         seq, qk, v = TOKENS // 2, self.sizes.qk_width, self.sizes.v_width
         qkv = {
-            "q": self._normal(2, seq, 4, qk),
-            "k": self._normal(2, seq, 2, qk),
-            "v": self._normal(2, seq, 2, v),
+            "q": self.normal(2, seq, 4, qk),
+            "k": self.normal(2, seq, 2, qk),
+            "v": self.normal(2, seq, 2, v),
         }
         offsets = [0, 1, 100, seq, seq + 37, 2 * seq]
         documents = torch.tensor(offsets, dtype=torch.int32, device=self.device)
-        with_sinks = qkv | {"sinks": self._normal(4) + 2}
+        with_sinks = qkv | {"sinks": self.normal(4) + 2}
 
         def case(mask: Mask, inputs: dict[str, Tensor]) -> str | None:
             allowed = mask.allowed(qkv["q"], slice(seq), slice(seq))
@@ -245,21 +245,21 @@ class Checker:
 
     def _loss(self, kernels: Kernels) -> str | None:
         vocab, dim, rows = self.sizes.vocab_size, 64, 48
-        labels = (self._uniform(rows) * (vocab - 1)).long()
-        labels = labels.masked_fill(self._uniform(rows) < 0.1, IGNORE)
+        labels = (self.uniform(rows) * (vocab - 1)).long()
+        labels = labels.masked_fill(self.uniform(rows) < 0.1, IGNORE)
         in_blocks = dataclasses.replace(kernels, workspace=4 * vocab * rows // 3)
         return self._compare(
             lambda x, weight: linear_loss(x, weight, labels, 0.5, in_blocks),
             lambda x, weight: reference_loss(x, weight, labels, 0.5),
-            {"x": self._normal(rows, dim), "weight": self._normal(vocab, dim, std=0.4)},
+            {"x": self.normal(rows, dim), "weight": self.normal(vocab, dim, std=0.4)},
         )
 
     def _update(self, kernels: Kernels) -> str | None:
         """The reference is PyTorch's update of one tensor at a time. Both kinds of decay are tried."""
         for count, decouples_decay in ((5 * 1024, True), (5 * 1024 + 3, False)):
             step = AdamStep(0.1, 0.9, 0.95, 1e-2, 0.3, decouples_decay, 2, gradient_scale=0.7)
-            gradient = self._normal(count).bfloat16()
-            start = torch.stack([self._uniform(count) for _ in range(3)])
+            gradient = self.normal(count).bfloat16()
+            start = torch.stack([self.uniform(count) for _ in range(3)])
             found, wanted = ([row.clone() for row in start] for _ in range(2))
             given = gradient if kernels.update == "triton" else gradient.float()
             adam_update(
@@ -284,7 +284,7 @@ class Checker:
         ours = [t.detach().requires_grad_() for t in inputs.values()]
         theirs = [t.detach().float().requires_grad_() for t in inputs.values()]
         out, expected = fast(*ours), plain(*theirs)
-        grad = self._normal(*out.shape).to(out.dtype)
+        grad = self.normal(*out.shape).to(out.dtype)
         found: Sequence[Tensor] = (out, *torch.autograd.grad(out, ours, grad))
         wanted = (expected, *torch.autograd.grad(expected, theirs, grad.to(expected.dtype)))
         names = ["the output", *(f"the gradient of {name}" for name in inputs)]

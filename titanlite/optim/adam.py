@@ -1,12 +1,13 @@
 """Adam and AdamW, on this rank's shards."""
 
 import collections
+import contextlib
 from typing import Any
 
 import torch
 
 from titanlite.config.schema import Config
-from titanlite.ops.adam import AdamStep, Moments, Trained, adam_update
+from titanlite.ops.adam import AdamStep, Moments, Trained, adam_update, in_whole_vectors
 from titanlite.optim.groups import ParameterGroup
 from titanlite.parallel.shards import local
 
@@ -19,6 +20,9 @@ class Adam(torch.optim.Optimizer):
     ) -> None:
         super().__init__(groups, {})
         self.config, self.backend = config.optimizer, backend
+        self.arranged = (
+            in_whole_vectors if config.debug.layout_invariant else contextlib.nullcontext
+        )
         for group in self.param_groups:
             for weight in group["params"]:
                 self.state[weight]["exp_avg"] = torch.zeros_like(weight)
@@ -44,7 +48,8 @@ class Adam(torch.optim.Optimizer):
             # By name, small tensors lie among large ones and need no launches of their own.
             in_order = [self._shards(weights[name]) for name in sorted(weights)]
             held = [each for each in in_order if each.weight.numel()]
-            adam_update(held, step, config.implementation, self.backend)
+            with self.arranged(held) as tensors:
+                adam_update(tensors, step, config.implementation, self.backend)
 
     def _shards(self, weight: Any) -> Trained:
         state = self.state[weight]

@@ -4,6 +4,7 @@ Each forward ends in a view, which is a new tensor. Compiled, PyTorch 2.11 drops
 Function's result that is also one of its intermediates, as after a `contiguous` with nothing to do.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ class Group(NamedTuple):
     name: str
     size: int
     rank: int
+    adds_in_rank_order: bool = False
 
     @staticmethod
     def of(mesh: DeviceMesh) -> "Group":
@@ -45,6 +47,13 @@ def _scatter(x: Tensor, name: str, size: int) -> Tensor:
     return summed.view_as(summed)
 
 
+def _scatter_in_rank_order(x: Tensor, name: str, size: int) -> Tensor:
+    """NCCL adds in an order that depends on where the ranks are. This sends as many bytes."""
+    sizes = [len(x)] * size
+    parts = ops.wait_tensor(ops.all_to_all_single(_stack(x, size, 1), sizes, sizes, name))
+    return parts.unflatten(0, (size, -1)).sum(0)
+
+
 def _swap(x: Tensor, name: str, size: int, split: int, join: int) -> Tensor:
     sizes = [len(x)] * size
     return _join(
@@ -54,15 +63,22 @@ def _swap(x: Tensor, name: str, size: int, split: int, join: int) -> Tensor:
     )
 
 
+def _along_sequence(gathers: bool, in_rank_order: bool) -> Callable[[Tensor, str, int], Tensor]:
+    if gathers:
+        return _gather
+    return _scatter_in_rank_order if in_rank_order else _scatter
+
+
 class _AlongSequence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, name: str, size: int, gathers: bool) -> Tensor:
-        ctx.group, ctx.gathers = (name, size), gathers
-        return (_gather if gathers else _scatter)(x, name, size)
+    def forward(ctx: Any, x: Tensor, name: str, size: int, gathers: bool, in_order: bool) -> Tensor:
+        ctx.group, ctx.gathers, ctx.in_order = (name, size), gathers, in_order
+        return _along_sequence(gathers, in_order)(x, name, size)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return (_scatter if ctx.gathers else _gather)(grad, *ctx.group), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        reverse = _along_sequence(not ctx.gathers, ctx.in_order)
+        return reverse(grad, *ctx.group), None, None, None, None
 
 
 class _Swap(torch.autograd.Function):
@@ -78,12 +94,12 @@ class _Swap(torch.autograd.Function):
 
 def gather_sequence(x: Tensor, group: Group) -> Tensor:
     """Join the ranks' runs of tokens, in [batch, seq, ...]."""
-    return _AlongSequence.apply(x, group.name, group.size, True)
+    return _AlongSequence.apply(x, group.name, group.size, True, group.adds_in_rank_order)
 
 
 def scatter_sequence(x: Tensor, group: Group) -> Tensor:
     """Sum over the ranks, and keep this rank's run of tokens."""
-    return _AlongSequence.apply(x, group.name, group.size, False)
+    return _AlongSequence.apply(x, group.name, group.size, False, group.adds_in_rank_order)
 
 
 def swap(x: Tensor, group: Group, split: int, join: int) -> Tensor:

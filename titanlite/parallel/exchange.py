@@ -26,7 +26,9 @@ class Route(NamedTuple):
 
 
 def start_all_to_all(rows: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
-    """The result may be read only through `wait`."""
+    """The result may be read only through `wait`. One rank alone needs no group."""
+    if len(sent) == 1:
+        return rows.contiguous()
     return collectives.all_to_all_single(rows.contiguous(), received, sent, group)
 
 

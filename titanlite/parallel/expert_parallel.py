@@ -86,7 +86,7 @@ class AllToAllDispatcher:
         else:
             sizes = torch.full_like(counts, max_rows)
             sent = received = [max_rows] * self.peers
-        places, blank = _lay_out(wanted, sizes, sent, not context.exact_dispatch, ids.shape[1])
+        places, blank = lay_out(wanted, sizes, sent, not context.exact_dispatch, ids.shape[1])
         route = Route(*places, sent, received, self.group, context.kernels.experts)
 
         # Ids travel as floats beside the scores, plus one, so that a blank row names no expert.
@@ -94,18 +94,23 @@ class AllToAllDispatcher:
         rows = spread(x, route)
 
         def receive() -> ExpertInputs:
-            their_scores, their_ids = wait(choices).chunk(2, 1)
-            local = their_ids.long() - 1 - self.rank * self.local_experts
-            here = (local >= 0) & (local < self.local_experts)
+            local, their_scores, here = local_inputs(wait(choices), self.rank, self.local_experts)
             overflow = (counts.max() > max_rows) | (here.sum() > max_pairs)
-            local = local.masked_fill(~here, self.local_experts)
             context.outputs.add_stat("overflow", overflow.float())
-            return ExpertInputs(wait(rows), local, their_scores.contiguous(), capacity)
+            return ExpertInputs(wait(rows), local, their_scores, capacity)
 
         return Dispatched(receive, lambda out: collect(out, route))
 
 
-def _lay_out(
+def local_inputs(choices: Tensor, rank: int, local_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the ids and scores of `ExpertInputs`, and which of the pairs are for this rank."""
+    scores, ids = choices.chunk(2, 1)
+    local = ids.long() - 1 - rank * local_experts
+    here = (local >= 0) & (local < local_experts)
+    return local.masked_fill(~here, local_experts), scores.contiguous(), here
+
+
+def lay_out(
     wanted: Tensor, sizes: Tensor, sent: list[int], is_static: bool, top_k: int
 ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
     """Return a `Route`'s tensors for `sizes` rows to each peer, and which rows are only padding."""

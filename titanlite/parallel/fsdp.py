@@ -28,7 +28,6 @@ from titanlite.nn.block import Block
 from titanlite.nn.decoder import Decoder
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
-from titanlite.parallel.side_by_side import gather_side_by_side
 from titanlite.transforms.recompute import main_ffn
 from titanlite.transforms.wrap import wrap
 
@@ -71,8 +70,6 @@ def apply_fsdp(
             shard(inner)
         _hold_during(block, inner)
         groups.append([shard(block), inner])
-    for block in model.blocks.values():
-        gather_side_by_side(block)
     # Tied weights stay in the root's group, which spans both of their uses.
     shard = functools.partial(shard, mesh=world.whole_fsdp_mesh)
     if model.tok_embeddings is not None and not model.config.tie_embeddings:

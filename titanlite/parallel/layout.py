@@ -239,6 +239,8 @@ def plan_batching(config: Config, layout: Layout) -> Batching:
     training, rows = config.training, config.training.global_batch_size
     if rows == -1:
         rows = training.local_batch_size * layout.data
+    if config.debug.layout_invariant:
+        return _with_fixed_microbatch(config, layout, rows)
     if rows % layout.data:
         raise UserError(
             f"training.global_batch_size = {rows} cannot be split over {layout.data} data-parallel "
@@ -250,11 +252,7 @@ def plan_batching(config: Config, layout: Layout) -> Batching:
         return Batching(rows, local, each // local)
     microbatch = config.parallelism.pipeline_parallel_microbatch_size
     count, rest = divmod(local, microbatch)
-    if (
-        rest
-        or count < layout.pipeline
-        or (layout.stages > layout.pipeline and count % (count // layout.pipeline))
-    ):
+    if rest or not _fills_pipeline(count, layout):
         raise UserError(
             f"a local batch of {local} rows cannot fill {layout.pipeline} pipeline ranks with "
             f"parallelism.pipeline_parallel_microbatch_size = {microbatch}. Make "
@@ -262,3 +260,37 @@ def plan_batching(config: Config, layout: Layout) -> Batching:
             f"{microbatch * layout.pipeline}."
         )
     return Batching(rows, microbatch, each // microbatch, count)
+
+
+def _fills_pipeline(microbatches: int, layout: Layout) -> bool:
+    if microbatches < layout.pipeline:
+        return False
+    return layout.stages == layout.pipeline or microbatches % (microbatches // layout.pipeline) == 0
+
+
+def _with_fixed_microbatch(config: Config, layout: Layout, rows: int) -> Batching:
+    """The microbatch decides the arithmetic, so it never shrinks to fit."""
+    key, size = "training.local_batch_size", config.training.local_batch_size
+    if (
+        layout.pipeline > 1
+        and (own := config.parallelism.pipeline_parallel_microbatch_size) != size
+    ):
+        key, size = "parallelism.pipeline_parallel_microbatch_size", own
+    count, rest = divmod(rows, size)
+    fixed = f"debug.layout_invariant keeps the microbatch at {key} = {size}"
+    if rest:
+        raise UserError(
+            f"{fixed}, which does not divide training.global_batch_size = {rows}. Change one of them."
+        )
+    each, rest = divmod(count, layout.data)
+    rounds = [n for n in divisors(each) if _fills_pipeline(n, layout)] if each else []
+    if rest or not rounds:
+        ranks = f"{layout.data} data-parallel ranks"
+        if layout.pipeline > 1:
+            ranks = f"a pipeline of {layout.pipeline} on each of {ranks}"
+        raise UserError(
+            f"{fixed}, and the step's {count} microbatch(es) cannot be split over {ranks}. Use "
+            f"{one_of([n * layout.sequence for n in divisors(count)[-8:]])} ranks, or make "
+            f"training.global_batch_size a multiple of {size * layout.data * layout.pipeline}."
+        )
+    return Batching(rows, size, each, rounds[-1] if layout.pipeline > 1 else 1)

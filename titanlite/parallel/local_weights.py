@@ -4,8 +4,9 @@ The maths then stays free of DTensors, which cost time in each operator, and whi
 cannot compile under activation checkpointing.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -43,6 +44,20 @@ class LocalWeights:
             vars(module).update(plain)
             self.hidden[module] = list(plain)
         return forward(*args)
+
+
+@contextlib.contextmanager
+def hiding(module: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator[None]:
+    """Have the module find `values` in place of its weights of those names."""
+    attributes = vars(module)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
 
 
 def _split_weights(module: nn.Module) -> dict[str, DTensor]:

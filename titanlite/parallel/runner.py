@@ -9,6 +9,7 @@ from torch import Tensor
 from titanlite.nn.context import Inputs
 from titanlite.nn.decoder import Decoder
 from titanlite.parallel.fsdp import prepare_microbatch, reshard
+from titanlite.parallel.gradient_sums import GradientSums
 from titanlite.parallel.local_weights import LocalWeights
 from titanlite.parallel.mesh import World
 from titanlite.parallel.pipeline import Pipeline
@@ -28,14 +29,20 @@ class Runner:
     keeps_gradients: bool
     """Whether whole gradients add up over the microbatches, and are then reduced once."""
     offloads: bool
+    exact_sums: GradientSums | None
+    """Under `debug.layout_invariant`, this takes the gradients before anything else reduces them."""
 
     def train(self, microbatches: Sequence[Inputs]) -> Tensor:
         """Leave the reduced gradients on the parameters."""
         run = self.pipeline.train if self.pipeline else self._accumulate
+        if self.exact_sums:
+            self.exact_sums.start(self.stages)
         total = run(microbatches)
         self.local_weights.release()
         for stage in self.stages:
             sum_whole_gradients(stage, self.world)
+        if self.exact_sums:
+            self.exact_sums.finish()
         return total
 
     def evaluate(self, inputs: Inputs) -> Tensor:

@@ -26,16 +26,17 @@ from titanlite.parallel.shards import distribute, local
 from titanlite.transforms.wrap import wrap
 
 
-def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
+def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, adds_in_rank_order: bool) -> None:
     """The layout has been checked against each part's `sharding`."""
+    group = Group.of(mesh)._replace(adds_in_rank_order=adds_in_rank_order)
     for block in model.blocks.values():
         for part in (block.attention, block.moe.shared_experts if block.is_moe else block.ffn):
             if part is not None and sharding_of(type(part)).by_input:
-                _split(part, mesh)
+                _split(part, mesh, group)
 
 
-def _split(part: Any, mesh: DeviceMesh) -> None:
-    sharding, group = sharding_of(type(part)), Group.of(mesh)
+def _split(part: Any, mesh: DeviceMesh, group: Group) -> None:
+    sharding = sharding_of(type(part))
     if sharding.by_output:
         distribute(part, mesh, Shard(0), *sharding.by_output)
     for name, child in part.named_children():

@@ -105,7 +105,10 @@ def peak_memory(device: torch.device) -> tuple[int, int]:
 @contextlib.contextmanager
 def determinism(debug: Debug) -> Iterator[None]:
     """Apply `debug.deterministic`. Enter this before CUDA starts: cuBLAS reads its setting once."""
-    before = torch.get_deterministic_debug_mode()
+    before, threads = torch.get_deterministic_debug_mode(), torch.get_num_threads()
+    if debug.layout_invariant:
+        # Threads cut an operator's work at places that depend on its size, and round the ends apart.
+        torch.set_num_threads(1)
     if debug.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=debug.deterministic_warn_only)
@@ -113,6 +116,8 @@ def determinism(debug: Debug) -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(before)
+        if debug.layout_invariant:
+            torch.set_num_threads(threads)
 
 
 @contextlib.contextmanager

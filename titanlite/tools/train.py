@@ -147,7 +147,7 @@ def _train_within_memory(job: Job, world: World, rank_info: RankInfo) -> bool:
 def check(config: Config, rank_info: RankInfo) -> Job:
     """Refuse a job that cannot run, before it allocates anything or waits for another rank."""
     job = resolve_job(config, rank_info.ranks, capability_of(rank_info.device))
-    if config.compile.enable:
+    if job.config.compile.enable:
         check_compiler(config.compile.backend, rank_info.device, "compile.enable")
     check_state_fits(job, rank_info)
     return job

@@ -62,6 +62,7 @@ def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
         "devices": world.gather(device_name(device)),
         "threads": torch.get_num_threads(),
         "layout": dataclasses.asdict(world.layout),
+        "microbatch": job.batching.microbatch,
         "kernels": dataclasses.asdict(job.kernels),
         "kernel_milliseconds": job.kernel_times,
         "keeps": job.keeps,
@@ -99,7 +100,8 @@ def _log_job(state: TrainState, batches: BatchSource) -> None:
     )
     for line in batches.corpus.describe():
         log.info("Data: %s", line)
-    if (local := batching.microbatch * batching.per_round) != config.training.local_batch_size:
+    local = batching.microbatch * batching.per_round
+    if local != config.training.local_batch_size and not config.debug.layout_invariant:
         log.warning(f"training.local_batch_size is lowered to {local} to keep that global batch.")
     if config.job.print_config:
         log.info("Config:\n%s", to_toml(config))

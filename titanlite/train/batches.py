@@ -148,7 +148,8 @@ class BatchSource:
     def _open_held_out(self, opener: Opener) -> HeldOut:
         settings, rows = self.job.config.validation, None
         if settings.steps != -1:
-            rows = settings.steps * settings.local_batch_size * self.world.layout.data
+            ranks = 1 if self.job.config.debug.layout_invariant else self.world.layout.data
+            rows = settings.steps * settings.local_batch_size * ranks
         if settings.dataset_path or settings.dataset not in ("holdout", *plugins.SOURCES):
             held_out = HeldOut(self._open_validation_data(opener).parts, settings.seq_len, rows)
         else:

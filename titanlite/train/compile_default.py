@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 def is_compiled(config: Config, world: World, resumed_setting: bool | None) -> bool:
     """Unset, a resumed run goes on as it was, and a new one is compiled on a GPU if it can be."""
+    if config.debug.layout_invariant:
+        return False
     if config.compile.enable is not None:
         return config.compile.enable
     on_gpu = world.device.type == "cuda"

@@ -146,7 +146,9 @@ def _complete(
         "training.global_batch_size": batching.rows,
         "training.mixed_precision_param": dtype,
     }
-    if requested.compile.enable is None:
+    if requested.debug.layout_invariant:
+        defaults["compile.enable"] = False
+    elif requested.compile.enable is None:
         defaults["compile.enable"] = compiled
     if requested.validation.dataset is None:
         is_held_out = requested.training.holdout and not requested.validation.dataset_path

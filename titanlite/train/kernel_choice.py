@@ -6,6 +6,7 @@ A resumed run keeps its backends. A new one times those that could win, unless i
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,8 @@ from titanlite.ops import backends
 from titanlite.ops.attention.flash import CUDA_KERNELS
 from titanlite.ops.backends import ATTENTION_OPS, Kernels, Target, needs_triton, triton_obstacle
 from titanlite.ops.checks import Checker, Sizes
-from titanlite.ops.quant.formats import native_recipes
+from titanlite.ops.invariance_checks import experts_problem, sums_problem
+from titanlite.ops.quant.formats import HIGH, Precision, native_recipes
 from titanlite.parallel.mesh import World
 from titanlite.runtime.device import device_name
 from titanlite.train.job import Job
@@ -145,9 +147,18 @@ def _problem(job: Job, device: torch.device, op: str, kernels: Kernels) -> str |
     recipe = recipes(config.model.converters, config.quantize).experts
     is_native = job.target.dtype == torch.bfloat16 and not config.quantize.emulate
     quantises = (op, kernels.experts) == ("experts", "grouped_triton") and is_native
-    if not (quantises and recipe in native_recipes(device, grouped=True)):
-        return checker.problem(op, kernels)
-    return checker.problem(op, kernels) or checker.quantized_problem(recipe, True, kernels.experts)
+    quantises = quantises and recipe in native_recipes(device, grouped=True)
+    problem = checker.problem(op, kernels)
+    if quantises:
+        problem = problem or checker.quantized_problem(recipe, True, kernels.experts)
+    if problem or not config.debug.layout_invariant:
+        return problem
+    if op == "update":
+        return sums_problem(device, job.target.dtype, kernels.update)
+    if op == "experts":
+        fits = math.gcd(job.model.dim, job.model.moe_inter_dim) % Precision(recipe).multiple == 0
+        return experts_problem(checker, kernels, Precision(recipe) if quantises and fits else HIGH)
+    return None
 
 
 def _first_that_passes(

@@ -84,7 +84,8 @@ def in_order_of_preference(
             raise UserError(
                 f'kernels.experts = "{named}" has no LoRA and no 8-bit experts. Set it to "auto".'
             )
-    if op == "update" and (why := _why_gradients_are_wide(config, target, layout)):
+    has_choice = op != "update" or config.debug.layout_invariant
+    if not has_choice and (why := _why_gradients_are_wide(config, target, layout)):
         names = ["torch"]
         if named == "triton":
             raise UserError(f'kernels.update = "triton" would do nothing: {why}. Set it to "auto".')

@@ -10,6 +10,7 @@ import torch
 from titanlite import plugins
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
+from titanlite.metrics.exact_stats import keep_language_losses
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder, LossInputs, meta_decoder
 from titanlite.nn.router import Balancing
@@ -19,10 +20,14 @@ from titanlite.parallel.collectives import Group
 from titanlite.parallel.context_parallel import apply_context_parallel, balance_whole_rows
 from titanlite.parallel.expert_parallel import apply_expert_parallel
 from titanlite.parallel.fsdp import apply_fsdp
+from titanlite.parallel.gradient_sums import GradientSums
 from titanlite.parallel.local_weights import LocalWeights
 from titanlite.parallel.mesh import World
+from titanlite.parallel.pair_dispatch import ALONE, apply_pair_dispatch
 from titanlite.parallel.pipeline import balance, split_stages
+from titanlite.parallel.side_by_side import gather_side_by_side
 from titanlite.parallel.tensor_parallel import apply_tensor_parallel
+from titanlite.train.invariance import seed_each_block
 from titanlite.train.job import Job
 from titanlite.transforms.compile import BlockCompiler
 from titanlite.transforms.lora import add_adapters
@@ -46,6 +51,8 @@ class RankModel:
     """The names of the trained parameters, on all stages."""
     compiler: BlockCompiler | None = None
     local_weights: LocalWeights = field(default_factory=LocalWeights)
+    exact_sums: GradientSums | None = None
+    """It is set under `debug.layout_invariant`."""
 
 
 def add_loss_terms(part: RankModel) -> None:
@@ -108,7 +115,7 @@ def pipeline_cuts(job: Job) -> list[range]:
 
 def tensor_parallel(part: RankModel) -> None:
     if (mesh := part.world.tensor_mesh) is not None:
-        apply_tensor_parallel(part.model, mesh)
+        apply_tensor_parallel(part.model, mesh, part.job.config.debug.layout_invariant)
 
 
 def context_parallel(part: RankModel) -> None:
@@ -121,6 +128,19 @@ def context_parallel(part: RankModel) -> None:
 def expert_parallel(part: RankModel) -> None:
     if (mesh := part.world.expert_mesh) is not None:
         apply_expert_parallel(part.model, mesh, part.job.config.parallelism.expert_capacity_factor)
+
+
+def exact_sums(part: RankModel) -> None:
+    """Leave no sum whose order depends on the layout."""
+    job, world, config = part.job, part.world, part.job.config
+    if not config.debug.layout_invariant:
+        return
+    terms = job.batching.rows // job.batching.microbatch * job.layout.sequence
+    part.exact_sums = GradientSums(world, part.trained_names, terms, job.kernels.update)
+    group = ALONE if world.expert_mesh is None else Group.of(world.expert_mesh)
+    capacity_factor = config.parallelism.expert_capacity_factor
+    apply_pair_dispatch(part.model, group, capacity_factor, part.exact_sums)
+    keep_language_losses(part.model)
 
 
 def recompute(part: RankModel) -> None:
@@ -143,6 +163,12 @@ def local_weights(part: RankModel) -> None:
     part.local_weights.apply(part.model)
 
 
+def take_gradients(part: RankModel) -> None:
+    if part.exact_sums:
+        part.exact_sums.watch(part.model)
+        seed_each_block(part.model)
+
+
 def time_blocks(part: RankModel) -> None:
     if part.job.layout.ranks > 1:
         part.world.stopwatch.attach(part.model, rows_are_split=part.job.layout.sequence > 1)
@@ -150,16 +176,20 @@ def time_blocks(part: RankModel) -> None:
 
 def fsdp(part: RankModel) -> None:
     job, world = part.job, part.world
-    if job.layout.ranks > 1 or job.offloads:
+    if job.layout.ranks > 1 or _shards_everything(job):
         reshard, with_experts = not job.keeps_gathered, not _has_whole_experts(job)
         for stage in part.stages.values():
             apply_fsdp(stage, world, job.target.dtype, reshard, job.offloads, with_experts)
+        # Whether one matmul can serve several weights depends on how they are sharded.
+        if not job.config.debug.layout_invariant:
+            for block in part.model.blocks.values():
+                gather_side_by_side(block)
 
 
 def cast_unsharded(part: RankModel) -> None:
     """FSDP casts the weights that it shards. This casts the others."""
     job, model, dtype = part.job, part.model, part.job.target.dtype
-    if job.offloads or all(weight.dtype == dtype for weight in model.parameters()):
+    if _shards_everything(job) or all(weight.dtype == dtype for weight in model.parameters()):
         return
     # Kept copies raise the peak. With several microbatches, the gradients are in it as well.
     policy = job.config.parallelism.fsdp_reshard_after_forward
@@ -175,7 +205,12 @@ def cast_unsharded(part: RankModel) -> None:
 
 def _has_whole_experts(job: Job) -> bool:
     """Whether no other rank holds a part of this rank's experts, so that they need no FSDP."""
-    return job.layout.expert == job.layout.ranks and not job.offloads
+    return job.layout.expert == job.layout.ranks and not _shards_everything(job)
+
+
+def _shards_everything(job: Job) -> bool:
+    """Whether FSDP has even the weights that one rank holds whole."""
+    return job.offloads or job.config.debug.layout_invariant
 
 
 Transform = Callable[[RankModel], None]
@@ -191,10 +226,12 @@ TRANSFORMS: Sequence[Transform] = (
     tensor_parallel,
     context_parallel,
     expert_parallel,
+    exact_sums,
     recompute,
     compile_blocks,
     local_weights,
     time_blocks,
+    take_gradients,
     cast_unsharded,
     fsdp,
 )

@@ -15,6 +15,7 @@ from titanlite.nn.decoder import meta_decoder
 from titanlite.parallel.mesh import World
 from titanlite.runtime.agreement import check_agreement
 from titanlite.runtime.signals import StopRequests
+from titanlite.train import invariance
 from titanlite.train.announce import announce, warn_of_idle_settings
 from titanlite.train.batches import BatchSource
 from titanlite.train.checkpointer import (
@@ -87,6 +88,7 @@ def start(
     compiled = bool(job.config.compile.enable or (job.compile_is_optional and plan.was_compiled))
     facts = {"lora": plan.lora, "compiled": compiled, "kernels": choice_record(state.job, world)}
     facts |= {"run": plan.run, metadata.STATE_KEY: dataclasses.asdict(described)}
+    facts |= {invariance.STATE_KEY: invariance.arithmetic(job)}
     checkpointer = Checkpointer(
         job, world, state.model, parts, batches.tokenizer, facts, step_records
     )
@@ -95,6 +97,7 @@ def start(
     requests.listen()  # From here on the run folder changes, and must not be left half-way.
     world.on_first(lambda: _make_way(job, plan, step_records))
     rates = announce(state, batches, plan.run["id"])
+    invariance.announce_invariance(job, plan.resumed.state if plan.resumed else {})
     logger = MetricsLogger(job.config, world, rates, done + 1, step_records)
     return Trainer(state, batches, checkpointer, stack.enter_context(logger))
 

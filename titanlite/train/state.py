@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from titanlite.metrics.device_stats import StatsCollector
+from titanlite.metrics.exact_stats import ExactStatsCollector
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
 from titanlite.nn.part_checks import BufferGuard
@@ -63,6 +64,12 @@ def state_of(part: RankModel) -> TrainState:
         seq_len = config.training.seq_len
         pipeline = Pipeline(part.stages, world, job.batching, seq_len, job.target.dtype)
     always_exact = config.parallelism.expert_dispatch == "exact" and job.layout.expert > 1
+    names, sums = part.trained_names, part.exact_sums
+    collector = (
+        ExactStatsCollector(part.model, names, world, sums)
+        if sums
+        else StatsCollector(part.model, names, world, config.debug.deterministic)
+    )
     return TrainState(
         job=job,
         world=world,
@@ -75,11 +82,12 @@ def state_of(part: RankModel) -> TrainState:
             job.keeps_gathered,
             "gradients" in job.keeps,
             job.offloads,
+            sums,
         ),
         compiler=part.compiler,
         buffers=BufferGuard(part.model),
         optimizer=Optimizer(part.model, config, job.kernels.update),
-        collector=StatsCollector(part.model, part.trained_names, world, config.debug.deterministic),
+        collector=collector,
         skip_policy=SkipPolicy(config.training),
         dispatch=DispatchPolicy(always_exact),
         callbacks=Callbacks(config, part.model, world.rank),

@@ -25,7 +25,9 @@ def train_step(state: TrainState, batch: Batch, lr: float, notes: Mapping[str, f
         state.optimizer.zero_grad()
         on_device = forward_backward(state, batch, notes, exact_dispatch=True)
         stats = on_device.read()
-    skipped = state.skip_policy.skip_reason(stats.loss, stats.grad_norm, stats.grad_norms)
+    skipped = state.skip_policy.skip_reason(
+        stats.loss, stats.grad_norm, stats.grad_norms, stats.out_of_range
+    )
     if not skipped:
         clip = min(1.0, state.job.config.training.max_norm / (stats.grad_norm + 1e-6))
         update(state, on_device, batch.step, lr, clip)
@@ -42,7 +44,8 @@ def forward_backward(
     # Dropout then depends on no earlier step, so a checkpoint needs no generator's state.
     key = f"{state.job.config.debug.seed}/step {batch.step}/rank {state.world.rank}"
     seed_generators(state.world.device, seed_of(key))
-    microbatches = [inputs(state, part, batch, exact_dispatch) for part in batch.microbatches]
+    numbered = enumerate(batch.microbatches, state.world.data_rank * len(batch.microbatches))
+    microbatches = [inputs(state, part, batch, exact_dispatch, n) for n, part in numbered]
     with state.buffers.unchanged():
         loss = state.runner.train(microbatches)
     return state.collector.collect(loss, [each.context.outputs for each in microbatches], notes)
@@ -57,9 +60,11 @@ def update(state: TrainState, stats: DeviceStats, step: int, lr: float, clip: fl
     state.callbacks.call("after_update", step)
 
 
-def inputs(state: TrainState, part: Microbatch, batch: Batch, exact_dispatch: bool) -> Inputs:
-    """Return this rank's tokens of a microbatch, on its device."""
-    world, kernels = state.world, state.job.kernels
+def inputs(
+    state: TrainState, part: Microbatch, batch: Batch, exact_dispatch: bool, number: int = 0
+) -> Inputs:
+    """Return this rank's tokens of a microbatch, on its device. `number` counts over all ranks."""
+    world, kernels, seed = state.world, state.job.kernels, state.job.config.debug.seed
     tokens, labels, positions, documents = part.to(world.device)
     if positions is None:
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
@@ -71,5 +76,6 @@ def inputs(state: TrainState, part: Microbatch, batch: Batch, exact_dispatch: bo
         token_weight=1 / batch.tokens,
         row_weight=1 / batch.rows,
         exact_dispatch=exact_dispatch,
+        seed_key=f"{seed}/step {batch.step}/microbatch {number}/part {world.sequence_rank}",
     )
     return Inputs(world.own_tokens(tokens), world.own_tokens(labels), context)

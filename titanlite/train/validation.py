@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from titanlite.data.loader import Batch
 from titanlite.errors import UserError
+from titanlite.ops.exact_sums import DIGIT_PLACES, from_digits, to_digits
 from titanlite.train.batches import BatchSource
 from titanlite.train.faults import Faults
 from titanlite.train.state import TrainState
@@ -19,7 +21,10 @@ def validate(state: TrainState, batches: BatchSource, faults: Faults) -> dict[st
     world, text = state.world, batches.held_out
     assert text is not None
     size = state.job.config.validation.local_batch_size
-    loss = torch.zeros((), dtype=torch.float64, device=world.device)
+    is_exact = state.job.config.debug.layout_invariant
+    loss = torch.zeros(
+        len(DIGIT_PLACES) if is_exact else 1, dtype=torch.float64, device=world.device
+    )
     tokens = text_bytes = 0
     unreadable = None
     state.runner.set_training(False)
@@ -31,7 +36,9 @@ def validate(state: TrainState, batches: BatchSource, faults: Faults) -> dict[st
             part = text.microbatch(range(text.rows, text.rows + size), batches.eos)
             unreadable = unreadable or error
         summed = Batch([part], rows=1, tokens=1)
-        loss += state.runner.evaluate(inputs(state, part, summed, exact_dispatch=True))
+        number = first // size
+        share = state.runner.evaluate(inputs(state, part, summed, True, number))
+        loss += to_digits(share) if is_exact else share
         if world.sequence_rank or world.pipeline_rank:
             continue  # Another rank counts these rows' tokens.
         labels = part.labels[part.labels >= 0].numpy()
@@ -40,9 +47,10 @@ def validate(state: TrainState, batches: BatchSource, faults: Faults) -> dict[st
     state.runner.set_training(True)
     state.runner.reshard()
 
-    sums = torch.stack([loss, loss.new_tensor(tokens), loss.new_tensor(text_bytes)])
+    sums = torch.cat([loss, loss.new_tensor([tokens, text_bytes])])
     dist.all_reduce(sums)
-    nats, all_tokens, all_bytes = sums.tolist()
+    *digits, all_tokens, all_bytes = sums.tolist()
+    nats = float(from_digits(np.array(digits))) if is_exact else digits[0]
     world.stopwatch.take()  # This time is not a part of any step.
     if any(world.gather(unreadable is not None)):
         faults.share(unreadable)

@@ -5,6 +5,7 @@ matmul. A [tokens x top-k, dim] tensor exists only in blocks of `workspace` byte
 what a matmul does not contract, rows or columns of dim, so nothing is accumulated across them.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
@@ -127,6 +128,19 @@ def routed_experts(
         training=torch.is_grad_enabled(),
         saves_sorted_input=saves_sorted_input,
     )[0]
+
+
+def in_one_block(kernels: Kernels) -> Kernels:
+    """Blocks would cut an expert's rows at places that depend on the experts before it."""
+    return dataclasses.replace(kernels, workspace=2**60, experts_may_use_more=False)
+
+
+def with_spare_rows(rows: int) -> int:
+    """Return a capacity at which no real row is among the last, which a CPU rounds in its own way.
+
+    It is a multiple of 16, so that slices of that many rows start at aligned addresses.
+    """
+    return (rows + 31) // 16 * 16
 
 
 def _is_worth_saving_sorted(

@@ -1,0 +1,153 @@
+"""Gradients whose bits do not depend on the layout, for `debug.layout_invariant`.
+
+A term is one microbatch's gradient of one use of a weight, and has the same bits on whichever rank
+computes it. It is taken before FSDP or autograd can add it to another. Its parts go to the ranks
+that hold those shards, as they are, and each rank adds what it gets exactly.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from titanlite.nn.context import ForwardContext
+from titanlite.nn.decoder import Decoder
+from titanlite.ops import exact_sums
+from titanlite.parallel.exchange import start_all_to_all, wait
+from titanlite.parallel.fsdp import is_under_fsdp
+from titanlite.parallel.mesh import World
+from titanlite.parallel.shards import local
+from titanlite.transforms.wrap import wrap
+
+TIED = "tok_embeddings.weight"
+IN_FLIGHT = 4
+"""This many terms travel while backward goes on."""
+
+
+class GradientSums:
+    """After `finish`, `squares` and `faults` have this rank's share, with a row for each name."""
+
+    def __init__(self, world: World, names: list[str], terms: int, backend: str) -> None:
+        """`names` are the trained weights of all stages. Each has that many `terms` in a step."""
+        self.world, self.backend, self.limit = world, backend, exact_sums.term_limit(terms)
+        self.rows = {name: row for row, name in enumerate(names)}
+        self.weights: dict[str, Any] = {}
+        self.is_tied = False
+        self.watched: set[Tensor] = set()
+        self.totals: dict[str, Tensor] = {}
+        self.in_flight: collections.deque[tuple[str, Tensor]] = collections.deque()
+
+    def watch(self, model: Decoder) -> None:
+        """Take the gradients of the weights that FSDP will gather. Call this before FSDP."""
+        users = {f"layers.{layer}.": block for layer, block in model.blocks.items()}
+        users |= {f"{name}.": getattr(model, name) for name in ("tok_embeddings", "norm", "output")}
+        for prefix, user in users.items():
+            if user is not None:
+                wrap(user, functools.partial(self._watching, prefix, user))
+        self.is_tied = model.config.tie_embeddings
+        if self.is_tied and model.output is not None:
+            wrap(model.output, self._tied_output)
+
+    def stand_in(self, name: str, weight: Tensor) -> Tensor:
+        """Return the weight for one use, whose gradient is then a term of its own."""
+        if name not in self.rows or not torch.is_grad_enabled():
+            return weight
+        leaf = weight.detach().requires_grad_()
+        leaf.register_post_accumulate_grad_hook(functools.partial(self._take, name))
+        return leaf
+
+    def start(self, stages: list[Decoder]) -> None:
+        if not self.weights:
+            named = (each for stage in stages for each in stage.named_parameters())
+            self.weights = {name: weight for name, weight in named if name in self.rows}
+        count, device = len(self.rows), self.world.device
+        self.faults = torch.zeros(count, 2, device=device)
+        self.squares = self.faults.new_zeros(
+            count, len(exact_sums.SQUARE_PLACES), dtype=torch.int64
+        )
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Leave the summed gradients on the weights."""
+        self._add_until(0)
+        for name, weight in self.weights.items():
+            assert weight.grad is None, f"FSDP has reduced a gradient of {name}"
+            if (total := self.totals.pop(name, None)) is None:
+                continue
+            weight.grad = torch.empty_like(weight)
+            if not len(total):
+                continue
+            for group in self._other_holders(name, weight):
+                dist.all_reduce(total, group=group)
+            shard = local(weight.grad).view(-1)
+            on_device = torch.empty_like(total, dtype=shard.dtype) if weight.is_cpu else shard
+            squares = exact_sums.read_total(total, on_device, self.backend)
+            shard.copy_(on_device)  # This copies nothing if they are one tensor.
+            if self.world.holds_first_copy(name, weight):
+                self.squares[self.rows[name]] = squares
+
+    def _watching(
+        self, prefix: str, user: nn.Module, forward: Callable[..., Tensor], *args: Any
+    ) -> Tensor:
+        """FSDP keeps one parameter for each gathered weight, which exists from the first pass on."""
+        for name, weight in user.named_parameters():
+            if weight.requires_grad and weight not in self.watched and not is_under_fsdp(weight):
+                take = functools.partial(self._take, prefix + name)
+                weight.register_post_accumulate_grad_hook(take)
+                self.watched.add(weight)
+        return forward(*args)
+
+    def _tied_output(
+        self,
+        forward: Callable[..., Tensor],
+        x: Tensor,
+        labels: Tensor | None,
+        context: ForwardContext,
+        tied: Tensor,
+    ) -> Tensor:
+        """A pipeline has the two uses on two ranks, so they are two terms on any layout."""
+        return forward(x, labels, context, self.stand_in(TIED, tied))
+
+    @torch.no_grad()
+    def _take(self, name: str, leaf: Any) -> None:
+        term, leaf.grad = local(leaf.grad), None
+        weight = self.weights[name]
+        mesh, dim = weight.device_mesh, _sharded_dim(weight)
+        group = mesh.get_group("shard")
+        parts = term.chunk(group.size(), dim)
+        flat = term.flatten() if dim == 0 else torch.cat([part.flatten() for part in parts])
+        sent = [part.numel() for part in parts] + [0] * (group.size() - len(parts))
+        assert sent[group.rank()] == local(weight).numel(), f"FSDP cuts {name} in another way"
+        received = [sent[group.rank()]] * group.size()
+        terms = start_all_to_all(flat, received, sent, group.group_name)
+        self.in_flight.append((name, terms))
+        self._add_until(IN_FLIGHT if group.size() > 1 else 0)
+
+    def _add_until(self, left: int) -> None:
+        while len(self.in_flight) > left:
+            name, terms = self.in_flight.popleft()
+            terms, size = wait(terms), local(self.weights[name]).numel()
+            if name not in self.totals:
+                self.totals[name] = terms.new_zeros(size, dtype=torch.int64)
+            if size:
+                total, faults = self.totals[name], self.faults[self.rows[name]]
+                exact_sums.add_terms(total, terms.view(-1, size), self.limit, faults, self.backend)
+
+    def _other_holders(self, name: str, weight: DTensor) -> Iterator[Any]:
+        """Yield the groups whose ranks hold the same shard, and have each summed other terms."""
+        world = self.world
+        if world.layout.replicate > 1:
+            yield weight.device_mesh.get_group("replicate")
+        if world.tensor_mesh is not None and world.is_whole_in_tensor_group(weight):
+            yield world.tensor_mesh.get_group()
+        if name == TIED and self.is_tied and world.layout.pipeline > 1:
+            yield world.pipeline_ends
+
+
+def _sharded_dim(weight: Any) -> int:
+    return weight.placements[weight.device_mesh.mesh_dim_names.index("shard")].dim

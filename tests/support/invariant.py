@@ -7,6 +7,7 @@ import torch
 
 from tests.support import layouts
 from tests.support.jobs import flags, make_state, random_batch, whole
+from tests.support.plugins import MODEL_PARTS
 from tests.support.ranks import on_ranks, stop
 from titanlite import load_config
 from titanlite.checkpoint.stateful import split
@@ -32,17 +33,19 @@ SPLITS = layouts.SPLITS | {
     "replicate3": f"{P}data_parallel_replicate_degree=3",
     "never": f"{P}fsdp_reshard_after_forward=never",
 }
-SHORT = {"short": "--training.global_batch_size=8"}
 ARITHMETIC = (
     layouts.MODELS
-    | SHORT
     | {name: SPLITS[name] for name in ("tensor", "context")}
     | {
-        "tensor4": f"{P}tensor_parallel_degree=4",
+        "short": "--training.global_batch_size=8",
+        "tensor4": f"{P}tensor_parallel_degree=4 --model.args.dim=32 --model.args.n_kv_heads=4",
         "rowwise": "--model.converters=quantize.grouped_mm.float8 --model.args.dim=32 "
         "--quantize.grouped_mm.float8.recipe_name=rowwise",
         "mx": "--model.converters=quantize.grouped_mm.mx,quantize.linear.mx --model.args.dim=32 "
         "--model.args.moe_inter_dim=32",
+        "fp8": "--model.converters=quantize.linear.float8 --model.args.dim=64",
+        "dropout": f"{MODEL_PARTS} --model.name=hybrid --model.args.mixers=noisy,attention "
+        "--model.args.norm=noisy --mlp.dropout=0.5 --model.args.mask_documents=false",
         "for_loop": "--optimizer.implementation=for-loop",
     }
 )

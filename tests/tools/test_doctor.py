@@ -8,6 +8,7 @@ import torch
 
 from tests.support.jobs import FAMILIES
 from tests.support.runs import command
+from titanlite.ops import exact_sums
 from titanlite.ops.experts.grouped_matmuls import GroupedMatmuls
 from titanlite.tools import doctor
 
@@ -27,6 +28,8 @@ def test_the_doctor_passes_and_says_what_it_could_not_check():
         "experts: grouped_mm",
         "loss: torch",
         *(f"repeats bit for bit: {f}" for f in FAMILIES),
+        "same bits: kernels",
+        "same bits: order, recomputed",
     ]
     assert {rows[name][0] for name in passed} == {"ok"}
     assert rows["collectives"] == ("skip", "run under torchrun for this")
@@ -53,6 +56,20 @@ def test_the_doctor_exits_with_1_and_names_each_planted_fault():
     assert "differs" in failed["repeats bit for bit: llama3"]
 
 
+def test_the_doctor_notices_sums_that_depend_on_their_order():
+    def add_in_fp32(total, terms, *_):
+        total.copy_(total.float() + terms.sum(0) / exact_sums.UNIT)
+
+    with (
+        mock.patch.object(exact_sums, "add_terms", add_in_fp32),
+        mock.patch.multiple(doctor, FAMILIES={}, OPS=()),
+    ):
+        said = command("doctor")
+    failed = {name: why for name, (result, why) in table(said.out).items() if result == "FAIL"}
+    assert failed.keys() == {"same bits: kernels", "same bits: order, recomputed"}
+    assert "step 1 differs" in failed["same bits: order, recomputed"]
+
+
 @pytest.mark.slow
 def test_under_torchrun_the_doctor_checks_the_collectives_and_prints_one_table():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -65,4 +82,8 @@ def test_under_torchrun_the_doctor_checks_the_collectives_and_prints_one_table()
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("| Check") == 1
-    assert table(done.stdout)["collectives"] == ("ok", "")
+    for name in (
+        "collectives",
+        *(f"same bits: {kind}" for kind in ("replicated", "expert parallel", "pipeline")),
+    ):
+        assert table(done.stdout)[name] == ("ok", "")

@@ -237,10 +237,10 @@ def _faults(
 def plan_batching(config: Config, layout: Layout) -> Batching:
     """Split a step's rows. The local batch shrinks if that is the only way to keep their number."""
     training, rows = config.training, config.training.global_batch_size
+    if config.debug.layout_invariant:
+        return _with_fixed_microbatch(config, layout)
     if rows == -1:
         rows = training.local_batch_size * layout.data
-    if config.debug.layout_invariant:
-        return _with_fixed_microbatch(config, layout, rows)
     if rows % layout.data:
         raise UserError(
             f"training.global_batch_size = {rows} cannot be split over {layout.data} data-parallel "
@@ -268,7 +268,7 @@ def _fills_pipeline(microbatches: int, layout: Layout) -> bool:
     return layout.stages == layout.pipeline or microbatches % (microbatches // layout.pipeline) == 0
 
 
-def _with_fixed_microbatch(config: Config, layout: Layout, rows: int) -> Batching:
+def _with_fixed_microbatch(config: Config, layout: Layout) -> Batching:
     """The microbatch decides the arithmetic, so it never shrinks to fit."""
     key, size = "training.local_batch_size", config.training.local_batch_size
     if (
@@ -276,6 +276,8 @@ def _with_fixed_microbatch(config: Config, layout: Layout, rows: int) -> Batchin
         and (own := config.parallelism.pipeline_parallel_microbatch_size) != size
     ):
         key, size = "parallelism.pipeline_parallel_microbatch_size", own
+    if (rows := config.training.global_batch_size) == -1:
+        rows = max(config.training.local_batch_size, size * layout.pipeline) * layout.data
     count, rest = divmod(rows, size)
     fixed = f"debug.layout_invariant keeps the microbatch at {key} = {size}"
     if rest:

@@ -3,7 +3,7 @@
 import json
 import math
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,22 @@ from titanlite.config import keys
 from titanlite.config.load import read_json, read_text
 from titanlite.errors import UserError
 from titanlite.metrics.records import config_file
+from titanlite.tools.differences import Differences
 
 SAME, DIFFERENT = 0, 1
 COMPARED = ("loss", "grad_norm")
+VALIDATION = "validation_loss"
 RECORDS_VERSION = 1
 NAMES_SHOWN = 8
-FINGERPRINT_VERSION = "data_fingerprint_version"
+FACTS = (
+    "versions",
+    "layout",
+    "microbatch",
+    "kernels",
+    "threads",
+    "data_fingerprint",
+    "data_fingerprint_version",
+)
 
 
 @dataclass(frozen=True)
@@ -32,26 +42,29 @@ def compare(folder_a: Path, folder_b: Path, rtol: float | None, plot: Path | Non
     if rtol is not None and not 0 <= rtol < math.inf:
         raise UserError(f"--rtol {rtol} should be 0 or more.")
     a, b = _read_run(folder_a), _read_run(folder_b)
-    changed = sorted(k for k in a.settings | b.settings if a.settings.get(k) != b.settings.get(k))
-    if f"run.{FINGERPRINT_VERSION}" in changed:  # The fingerprints then say nothing of the data.
-        changed = [key for key in changed if not key.startswith("run.data_fingerprint")]
+    differences = Differences(a.settings, b.settings)
     print(f"A: {a.folder} ({len(a.steps)} steps)\nB: {b.folder} ({len(b.steps)} steps)")
-    print("Settings that differ:" if changed else "The settings are the same.")
-    for key in changed:
-        print(f"  {key}: {a.settings.get(key, 'unset')} | {b.settings.get(key, 'unset')}")
+    print(*differences.lines(), sep="\n")
 
     shared = sorted(a.steps.keys() & b.steps.keys())
     if not shared:
         raise UserError(f"{a.folder} and {b.folder} have no step in common.")
     if plot is not None:
         _plot(a, b, shared, plot)
-    findings = [*_missing_steps(a, b), *_gaps(a, b, shared, rtol or 0), *_gradients(a, b, rtol)]
+    compared = (*COMPARED, VALIDATION) if differences.should_validate_alike else COMPARED
+    gaps = [*_gaps(a, b, shared, compared, rtol or 0), *_gradients(a, b, rtol)]
+    findings = [*_missing_steps(a, b), *gaps]
     for finding in findings:
         print(finding)
     loss_gaps = {step: _gap(a.steps[step]["loss"], b.steps[step]["loss"]) for step in shared}
     worst = max(shared, key=lambda step: loss_gaps[step])
     if loss_gaps[worst]:
         print(f"Largest loss gap: {loss_gaps[worst]:.3g} (relative) at step {worst}.")
+    if gaps and differences.should_agree:
+        print(
+            "No setting explains that. These are the settings of each run's last launch: if its "
+            "earlier ones had the same, suspect the code, a plug-in or a card."
+        )
     how = "bit for bit" if rtol is None else f"within {rtol:g}"
     print("The runs differ." if findings else f"The runs agree {how} over {len(shared)} steps.")
     return DIFFERENT if findings else SAME
@@ -73,9 +86,14 @@ def _missing_steps(a: RunRecords, b: RunRecords) -> Iterator[str]:
             yield f"{name} lacks {expected - len(run.steps)} step(s), first step {first}."
 
 
-def _gaps(a: RunRecords, b: RunRecords, shared: list[int], rtol: float) -> Iterator[str]:
+def _gaps(
+    a: RunRecords, b: RunRecords, shared: list[int], compared: Sequence[str], rtol: float
+) -> Iterator[str]:
     for step in shared:
-        values = {key: (a.steps[step][key], b.steps[step][key]) for key in COMPARED}
+        ours, theirs = a.steps[step], b.steps[step]
+        values = {
+            key: (ours[key], theirs[key]) for key in compared if key in ours and key in theirs
+        }
         if apart := [f"{key} {x!r} | {y!r}" for key, (x, y) in values.items() if _gap(x, y) > rtol]:
             yield f"First difference at step {step}: {', '.join(apart)}."
             return
@@ -107,7 +125,7 @@ def _gradients(a: RunRecords, b: RunRecords, rtol: float | None) -> Iterator[str
             worst = sorted(gaps, key=lambda name: -gaps[name])[:NAMES_SHOWN]
             yield (
                 f"Gradients first differ at step {line_a['step']}, in {len(gaps)} of {len(ours | theirs)} "
-                "parameters. By the gap in their norms:"
+                f"parameters. Backward reaches {list(gaps)[-1]} first. By the gap in their norms:"
                 + "".join(f"\n  {name}: {gaps[name]:.3g}" for name in worst)
             )
             return
@@ -141,6 +159,8 @@ def _read_run(path: Path) -> RunRecords:
         if line["step"] in steps:
             raise UserError(f"{file} has step {line['step']} twice, so it is not one run.")
         steps[line["step"]] = {key: _number(line.get(key)) for key in COMPARED}
+        if VALIDATION in line:
+            steps[line["step"]][VALIDATION] = _number(line[VALIDATION])
     if not steps:
         raise UserError(f"{file} is empty: the run took no step.")
     settings: dict[str, Any] = {}
@@ -154,15 +174,8 @@ def _read_run(path: Path) -> RunRecords:
         facts = read_json(folder / "run.json")
         if facts.get("format_version", 1) > RECORDS_VERSION:
             raise UserError(f"{folder} was written by a newer titanlite. Upgrade this one.")
-        shown = (
-            "versions",
-            "layout",
-            "kernels",
-            "threads",
-            "data_fingerprint",
-            FINGERPRINT_VERSION,
-        )
-        settings |= keys.flatten({key: facts[key] for key in shown if key in facts}, "run.")
+        settings |= keys.flatten({key: facts[key] for key in FACTS if key in facts}, "run.")
+        settings["run.device"] = ", ".join(sorted(set(facts.get("devices", []))))
         for plugin in facts.get("plugins", []):
             settings[f"run.plugins.{Path(plugin['name']).name}"] = plugin["sha256"][:16]
     return RunRecords(folder, settings, steps)

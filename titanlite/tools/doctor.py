@@ -32,6 +32,7 @@ from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 from titanlite.runtime.device import determinism, device_name, synchronize
 from titanlite.runtime.process_group import RankInfo, process_group
+from titanlite.tools.doctor_invariance import invariance_checks
 from titanlite.train.job import resolve_job
 from titanlite.train.state import TrainState, build_state
 from titanlite.train.step import forward_backward, train_step
@@ -110,6 +111,7 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
         yield f"repeats bit for bit: {family}", functools.partial(_repeats, _config(family), world)
         check = functools.partial(_never_waits, _config(family), world)
         yield f"no host wait: {family}", check if device.type == "cuda" else "needs a GPU"
+    yield from invariance_checks(world)
     # This comes last, because compiling takes longer than all of the above.
     check = functools.partial(compiled_problem, "gpt_oss", world)
     yield "compiled equals eager: gpt_oss", check if device.type == "cuda" else "needs a GPU"

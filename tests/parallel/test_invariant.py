@@ -28,6 +28,7 @@ def slow(*case):
         ("gpt_oss", 2, "exact op"),
         ("gpt_oss", 2, "pipeline"),
         ("llama3", 2, "short tied pipeline full"),
+        slow("gpt_oss", 2, "short three_experts"),
         slow("gpt_oss", 3, "experts"),
         slow("gpt_oss", 4, "replicate expert"),
         slow("deepseek_v3", 4, "short tensor expert4"),
@@ -151,7 +152,7 @@ def test_the_mode_is_deterministic_and_uncompiled_on_one_thread():
     [
         (3, [], (24, 2, 4, 1)),
         (4, [f"{P}pipeline_parallel_degree=2"], (24, 2, 6, 6)),
-        (2, [f"{P}pipeline_parallel_degree=2", "--training.global_batch_size=-1"], (4, 2, 2, 2)),
+        (2, [f"{P}pipeline_parallel_degree=2", "--training.global_batch_size=-1"], (2, 1, 2, 2)),
         (
             2,
             [f"{P}pipeline_parallel_degree=2", f"{P}pipeline_parallel_microbatch_size=1"],
@@ -166,7 +167,9 @@ def test_the_microbatch_is_the_one_that_the_config_names(ranks, flags, batching)
 @pytest.mark.parametrize(
     ("ranks", "flags", "expected"),
     [
-        (8, [], r"training.local_batch_size = 2.* Use 1, 2, 3, 4, 6 or 12 ranks"),
+        (8, [], r"training.local_batch_size = 2.* use 1, 2, 3, 4, 6 or 12 rank"),
+        (8, [f"{P}expert_parallel_degree=4"], "use 4 or 12 rank"),
+        (10, [f"{P}pipeline_parallel_degree=2"], "use 2, 4, 6, 8 or 12 rank"),
         (1, ["--training.global_batch_size=5"], "does not divide training.global_batch_size = 5"),
         (
             2,

@@ -38,6 +38,7 @@ ARITHMETIC = (
     | {name: SPLITS[name] for name in ("tensor", "context")}
     | {
         "short": "--training.global_batch_size=8",
+        "three_experts": "--model.args.num_experts=3",  # Two ranks each take a part of every one.
         "tensor4": f"{P}tensor_parallel_degree=4 --model.args.dim=32 --model.args.n_kv_heads=4",
         "rowwise": "--model.converters=quantize.grouped_mm.float8 --model.args.dim=32 "
         "--quantize.grouped_mm.float8.recipe_name=rowwise",

@@ -1,6 +1,7 @@
 """Whole runs under `debug.layout_invariant`, and what `compare` says of them."""
 
 import json
+import shutil
 
 import pytest
 
@@ -34,12 +35,18 @@ def numbers(folder):
     return [[line[key] for key in keys] for line in metrics(folder)]
 
 
+def edit(folder, step, **values):
+    lines = metrics(folder)
+    lines[step - 1] |= values
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
 @pytest.mark.slow
 def test_a_run_that_moves_from_four_ranks_to_three_to_one_has_the_bits_of_one_that_did_not(alone):
     moved = alone.with_name("moved")
     run(moved, f"{P}expert_parallel_degree=2", f"{P}pipeline_parallel_degree=2", ranks=4, steps=1)
     run(moved, "--activation_checkpoint.mode=full", ranks=3, steps=2)
-    assert "From here the bits differ" not in run(moved).out
+    assert "From here the bits differ" not in run(moved).err
     assert_same_run(moved, alone, STEPS)
     assert numbers(moved) == numbers(alone)
     assert (moved / "gradients.jsonl").read_text() == (alone / "gradients.jsonl").read_text()
@@ -54,9 +61,7 @@ def test_compare_expects_two_layouts_to_agree_and_names_what_does_not(alone):
     assert "activation_checkpoint.mode: none | full  (should leave the bits alone)" in said.out
     assert "Both runs are layout-invariant, so they should agree bit for bit" in said.out
 
-    lines = metrics(other)
-    lines[1]["validation_loss"] += 1e-12
-    (other / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    edit(other, 2, validation_loss=metrics(other)[1]["validation_loss"] + 1e-12)
     said = command("compare", alone, other)
     assert said.status == 1 and "First difference at step 2: validation_loss" in said.out
     assert "No setting explains that" in said.out
@@ -66,10 +71,27 @@ def test_another_microbatch_is_named_by_a_resume_and_by_compare(alone):
     changed = alone.with_name("changed")
     run(changed, steps=2)
     said = run(changed, "--training.local_batch_size=2", "--compile.enable")
-    assert "the microbatch was 1 and is 2" in said.out + said.err
-    assert "compile.enable is turned off" in said.out + said.err
+    assert "the microbatch was 1 and is 2" in said.err
+    assert "compile.enable is turned off" in said.err
     said = command("compare", alone, changed)
     assert said.status == 1 and "does not cover run.microbatch" in said.out
     assert "Gradients first differ at step 3" in said.out
     assert "Backward reaches output.weight first" in said.out
     assert "No setting explains" not in said.out
+
+
+def test_a_replay_meets_the_steps_of_its_run(alone):
+    start = f"--checkpoint.initial_load_path={alone}/checkpoint/step-2"
+    run(alone.with_name("replay"), start, "--checkpoint.no-initial-load-model-only")
+    said = command("compare", alone, alone.with_name("replay"))
+    assert "The 1 steps that both have agree bit for bit" in said.out
+
+
+def test_compare_looks_past_a_step_that_both_runs_skipped(alone):
+    folders = [shutil.copytree(alone, alone.with_name(name)) for name in ("skips", "skips too")]
+    for folder in folders:
+        edit(folder, 1, grad_norm=None, skipped=True)
+    said = command("compare", *folders)
+    assert said.status == 0 and "Both runs skipped 1 step(s), first step 1" in said.out
+    edit(folders[0], 3, loss=1.0)
+    assert "First difference at step 3" in command("compare", *folders).out

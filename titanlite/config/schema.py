@@ -219,7 +219,7 @@ class Parallelism(Section):
     """1F1B, or Interleaved1F1B, in which each rank has several stages."""
     pipeline_parallel_microbatch_size: PositiveInt = 1
     """Rows in one of the microbatches that a pipeline cuts the local batch into. Under
-    debug.layout_invariant the default is training.local_batch_size."""
+    debug.layout_invariant with a training.global_batch_size, the default is the whole local batch."""
     pipeline_parallel_layers_per_stage: PositiveInt | None = None
     """Sets the number of interleaved stages. Unset gives each rank two."""
     expert_parallel_degree: PositiveInt = 1
@@ -464,13 +464,14 @@ class Config(Section):
         debug = tables.get("debug") if isinstance(tables, dict) else None
         if not (isinstance(debug, dict) and debug.get("layout_invariant") is True):
             return tables
-        rows = tables.get("training", {}).get("local_batch_size", Training().local_batch_size)
-        is_valid = type(rows) is int and rows > 0
-        microbatch = {"pipeline_parallel_microbatch_size": rows} if is_valid else {}
-        return tables | {
-            "debug": debug | {"deterministic": True},
-            "parallelism": microbatch | tables.get("parallelism", {}),
-        }
+        training, parallelism = tables.get("training", {}), tables.get("parallelism", {})
+        rows = training.get("local_batch_size", Training().local_batch_size)
+        # With no global batch, the local one is all that a pipeline has to cut up.
+        has_pipeline = parallelism.get("pipeline_parallel_degree", 1) != 1
+        must_be_cut = has_pipeline and training.get("global_batch_size", -1) == -1
+        if type(rows) is int and rows > 0 and not must_be_cut:
+            parallelism = {"pipeline_parallel_microbatch_size": rows} | parallelism
+        return tables | {"debug": debug | {"deterministic": True}, "parallelism": parallelism}
 
 
 def config_class() -> type[Config]:

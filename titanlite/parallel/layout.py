@@ -105,6 +105,11 @@ def plan_layout(config: Config, model: ModelConfig, ranks: int) -> Layout:
         fault = next(_faults(layout, model, seq_lens, _undeclared(config, model)), "")
     if fault:
         working = [each for each in possible_layouts(config, model, ranks) if _runs(config, each)]
+        if (
+            config.debug.layout_invariant
+        ):  # Other degrees would change the bits, so they are a last resort.
+            kept = layout.tensor, layout.context
+            working = [each for each in working if (each.tensor, each.context) == kept] or working
         nearest = sorted(working, key=lambda other: _distance(layout, other))
         lines = [f"  {other.flags(settings)}  # {other}" for other in nearest[:3]]
         heading = (
@@ -237,10 +242,10 @@ def _faults(
 def plan_batching(config: Config, layout: Layout) -> Batching:
     """Split a step's rows. The local batch shrinks if that is the only way to keep their number."""
     training, rows = config.training, config.training.global_batch_size
-    if config.debug.layout_invariant:
-        return _with_fixed_microbatch(config, layout)
     if rows == -1:
         rows = training.local_batch_size * layout.data
+    if config.debug.layout_invariant:
+        return _with_fixed_microbatch(config, layout, rows)
     if rows % layout.data:
         raise UserError(
             f"training.global_batch_size = {rows} cannot be split over {layout.data} data-parallel "
@@ -268,7 +273,7 @@ def _fills_pipeline(microbatches: int, layout: Layout) -> bool:
     return layout.stages == layout.pipeline or microbatches % (microbatches // layout.pipeline) == 0
 
 
-def _with_fixed_microbatch(config: Config, layout: Layout) -> Batching:
+def _with_fixed_microbatch(config: Config, layout: Layout, rows: int) -> Batching:
     """The microbatch decides the arithmetic, so it never shrinks to fit."""
     key, size = "training.local_batch_size", config.training.local_batch_size
     if (
@@ -276,8 +281,6 @@ def _with_fixed_microbatch(config: Config, layout: Layout) -> Batching:
         and (own := config.parallelism.pipeline_parallel_microbatch_size) != size
     ):
         key, size = "parallelism.pipeline_parallel_microbatch_size", own
-    if (rows := config.training.global_batch_size) == -1:
-        rows = max(config.training.local_batch_size, size * layout.pipeline) * layout.data
     count, rest = divmod(rows, size)
     fixed = f"debug.layout_invariant keeps the microbatch at {key} = {size}"
     if rest:
@@ -287,12 +290,24 @@ def _with_fixed_microbatch(config: Config, layout: Layout) -> Batching:
     each, rest = divmod(count, layout.data)
     rounds = [n for n in divisors(each) if _fills_pipeline(n, layout)] if each else []
     if rest or not rounds:
-        ranks = f"{layout.data} data-parallel ranks"
-        if layout.pipeline > 1:
-            ranks = f"a pipeline of {layout.pipeline} on each of {ranks}"
-        raise UserError(
-            f"{fixed}, and the step's {count} microbatch(es) cannot be split over {ranks}. Use "
-            f"{one_of([n * layout.sequence for n in divisors(count)[-8:]])} ranks, or make "
-            f"training.global_batch_size a multiple of {size * layout.data * layout.pipeline}."
-        )
+        raise UserError(f"{fixed}, and {_ways_to_split(count, size, layout)}")
     return Batching(rows, size, each, rounds[-1] if layout.pipeline > 1 else 1)
+
+
+def _ways_to_split(microbatches: int, size: int, layout: Layout) -> str:
+    """Say that the layout cannot split the step's microbatches, and which numbers of ranks can."""
+    holders = f"{layout.data} data-parallel ranks"
+    if layout.pipeline > 1:
+        holders = f"{layout.data} pipeline(s) of {layout.pipeline} ranks"
+    working = [
+        data * layout.pipeline * layout.sequence
+        for data in divisors(microbatches)
+        if microbatches // data >= layout.pipeline
+        and data % layout.replicate == 0
+        and data // layout.replicate * layout.sequence % layout.expert == 0
+    ]
+    other_ranks = f", or use {one_of(working[-8:])} rank(s)" if working else ""
+    return (
+        f"the step's {microbatches} microbatch(es) cannot be split over {holders}. Make "
+        f"training.global_batch_size a multiple of {size * layout.data * layout.pipeline}{other_ranks}."
+    )

@@ -35,6 +35,7 @@ class RunRecords:
     folder: Path
     settings: dict[str, Any]
     steps: dict[int, dict[str, float]]
+    skipped: set[int]
 
 
 def compare(folder_a: Path, folder_b: Path, rtol: float | None, plot: Path | None) -> int:
@@ -52,7 +53,15 @@ def compare(folder_a: Path, folder_b: Path, rtol: float | None, plot: Path | Non
     if plot is not None:
         _plot(a, b, shared, plot)
     compared = (*COMPARED, VALIDATION) if differences.should_validate_alike else COMPARED
-    gaps = [*_gaps(a, b, shared, compared, rtol or 0), *_gradients(a, b, rtol)]
+    # Exact sums leave even a skipped step the same checksums, and it has the same NaNs.
+    skipped = a.skipped & b.skipped if differences.invariant else set()
+    if skipped:
+        print(f"Both runs skipped {len(skipped)} step(s), first step {min(skipped)}.")
+    for step in skipped:
+        for key in COMPARED:
+            if math.isnan(a.steps[step][key]) and math.isnan(b.steps[step][key]):
+                a.steps[step][key] = b.steps[step][key] = 0.0
+    gaps = [*_gaps(a, b, shared, compared, rtol or 0), *_gradients(a, b, rtol, skipped)]
     findings = [*_missing_steps(a, b), *gaps]
     for finding in findings:
         print(finding)
@@ -66,6 +75,8 @@ def compare(folder_a: Path, folder_b: Path, rtol: float | None, plot: Path | Non
             "earlier ones had the same, suspect the code, a plug-in or a card."
         )
     how = "bit for bit" if rtol is None else f"within {rtol:g}"
+    if findings and not gaps:
+        print(f"The {len(shared)} steps that both have agree {how}.")
     print("The runs differ." if findings else f"The runs agree {how} over {len(shared)} steps.")
     return DIFFERENT if findings else SAME
 
@@ -99,7 +110,9 @@ def _gaps(
             return
 
 
-def _gradients(a: RunRecords, b: RunRecords, rtol: float | None) -> Iterator[str]:
+def _gradients(
+    a: RunRecords, b: RunRecords, rtol: float | None, skipped: set[int]
+) -> Iterator[str]:
     """Name the parameters whose gradients differ first, if both runs were deterministic."""
     files = [run.folder / "gradients.jsonl" for run in (a, b)]
     if not all(file.exists() for file in files):
@@ -118,6 +131,8 @@ def _gradients(a: RunRecords, b: RunRecords, rtol: float | None) -> Iterator[str
         for name in ours | theirs:
             norm_a, bits_a = ours.get(name, (None, None))
             norm_b, bits_b = theirs.get(name, (None, None))
+            if line_a["step"] in skipped and norm_a is norm_b is None:
+                norm_a = norm_b = 0.0
             gap = _gap(_number(norm_a) + floor, _number(norm_b) + floor)
             if gap > (rtol or 0) or (rtol is None and bits_a != bits_b):
                 gaps[name] = gap
@@ -154,11 +169,13 @@ def _read_run(path: Path) -> RunRecords:
     folder, file = (path.parent, path) if path.is_file() else (path, path / "metrics.jsonl")
     if not file.is_file():
         raise UserError(f"{path} has no metrics.jsonl. Give a run's job.dump_folder.")
-    steps = {}
+    steps, skipped = {}, set()
     for line in _lines(file):
         if line["step"] in steps:
             raise UserError(f"{file} has step {line['step']} twice, so it is not one run.")
         steps[line["step"]] = {key: _number(line.get(key)) for key in COMPARED}
+        if line.get("skipped"):
+            skipped.add(line["step"])
         if VALIDATION in line:
             steps[line["step"]][VALIDATION] = _number(line[VALIDATION])
     if not steps:
@@ -178,7 +195,7 @@ def _read_run(path: Path) -> RunRecords:
         settings["run.device"] = ", ".join(sorted(set(facts.get("devices", []))))
         for plugin in facts.get("plugins", []):
             settings[f"run.plugins.{Path(plugin['name']).name}"] = plugin["sha256"][:16]
-    return RunRecords(folder, settings, steps)
+    return RunRecords(folder, settings, steps, skipped)
 
 
 def _plot(a: RunRecords, b: RunRecords, shared: list[int], file: Path) -> None:

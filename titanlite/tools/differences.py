@@ -4,21 +4,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 MODE = "debug.layout_invariant"
-STARTS = ("checkpoint.initial_load", "job.plugins")
-NEVER_TRAINED_WITH = (
+INITIAL_WEIGHTS_AND_CODE = ("checkpoint.initial_load", "job.plugins")
+BESIDE_TRAINING = (
     *("job.", "checkpoint.", "metrics.", "profiling.", "comm.", "validation."),
     *("training.gc_freq", "training.data_cache"),
 )
 LAYOUT = (
     *("parallelism.data_", "parallelism.expert_", "parallelism.pipeline_", "parallelism.fsdp_"),
     *(f"run.layout.{kind}" for kind in ("replicate", "shard", "expert", "pipeline", "stages")),
-    *("activation_checkpoint.", "kernels.update", "run.kernels.update"),
+    *("activation_checkpoint.", "run.kernels.update"),
 )
 ARITHMETIC = (
     *("parallelism.tensor_", "parallelism.context_", "run.layout.tensor", "run.layout.context"),
     *("run.microbatch", "run.device", "run.versions.", "kernels.", "run.kernels."),
 )
-SAME_FINGERPRINT = ("training.dataset", "training.dataset_path")
+NAMES_OF_DATA = ("training.dataset", "training.dataset_path")
 
 
 class Differences:
@@ -38,13 +38,21 @@ class Differences:
 
     @property
     def should_validate_alike(self) -> bool:
-        return self.invariant and not any(key.startswith("validation.") for key in self.changed)
+        return self.invariant and not self._of_validation_data
+
+    @property
+    def _of_validation_data(self) -> list[str]:
+        if not all(run.get("validation.enable") for run in (self.a, self.b)):
+            return []
+        return [k for k in self.changed if k.startswith("validation.") and k != "validation.freq"]
 
     def lines(self) -> Iterator[str]:
         yield "Settings that differ:" if self.changed else "The settings are the same."
         for key in self.others + self.harmless:
             note = "  (should leave the bits alone)" if key in self.harmless else ""
             yield f"  {key}: {self.a.get(key, 'unset')} | {self.b.get(key, 'unset')}{note}"
+        if self.invariant and (keys := self._of_validation_data):
+            yield f"Validation losses are not compared, because of {', '.join(keys)}."
         arithmetic = [key for key in self.others if key.startswith(ARITHMETIC)]
         if self.should_agree:
             kind = "layout-invariant" if self.invariant else "deterministic"
@@ -69,10 +77,12 @@ class Differences:
         return a.get(key) != b.get(key)
 
     def _is_harmless(self, key: str) -> bool:
-        if key.startswith(NEVER_TRAINED_WITH):
-            return not key.startswith(STARTS)
-        if key in SAME_FINGERPRINT:
+        if key.startswith(BESIDE_TRAINING):
+            return not key.startswith(INITIAL_WEIGHTS_AND_CODE)
+        if key in NAMES_OF_DATA:
             return self._has_same("run.data_fingerprint")
+        if key.startswith("kernels."):  # What they resolved to is compared under run.kernels.
+            return "run.kernels.attention" in self.a and "run.kernels.attention" in self.b
         if key == "training.steps":  # Without that key it also sets the length of the schedule.
             return self._has_same("lr_scheduler.total_steps")
         if key == "training.local_batch_size":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from titanlite import plugins
+from titanlite import __version__, plugins
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import seed_of
@@ -29,6 +29,7 @@ def arithmetic(job: Job) -> dict[str, Any] | None:
         "the microbatch": job.batching.microbatch,
         "parallelism.tensor_parallel_degree": job.layout.tensor,
         "parallelism.context_parallel_degree": job.layout.context,
+        "titanlite": __version__,
         "PyTorch": str(torch.__version__),
     }
 

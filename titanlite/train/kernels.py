@@ -84,8 +84,7 @@ def in_order_of_preference(
             raise UserError(
                 f'kernels.experts = "{named}" has no LoRA and no 8-bit experts. Set it to "auto".'
             )
-    has_choice = op != "update" or config.debug.layout_invariant
-    if not has_choice and (why := _why_gradients_are_wide(config, target, layout)):
+    if op == "update" and (why := _why_gradients_are_wide(config, target, layout)):
         names = ["torch"]
         if named == "triton":
             raise UserError(f'kernels.update = "triton" would do nothing: {why}. Set it to "auto".')
@@ -110,8 +109,10 @@ def _check_named_attention(config: Config, model: ModelConfig, target: Target) -
 
 
 def _why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> str | None:
-    """Say why no gradient reaches the update in 16 bits, if none does."""
+    """Say why no gradient reaches Triton's kernels in 16 bits, if none does."""
     training = config.training
+    if config.debug.layout_invariant:  # The exact sums take each microbatch's as it is.
+        return None
     if target.dtype.itemsize != 2 or training.dtype != "float32":
         return "the job does not compute in bfloat16 with float32 weights"
     if layout.expert != layout.ranks or (training.enable_cpu_offload and target.is_gpu):

@@ -130,7 +130,7 @@ def expert_parallel(part: RankModel) -> None:
         apply_expert_parallel(part.model, mesh, part.job.config.parallelism.expert_capacity_factor)
 
 
-def exact_sums(part: RankModel) -> None:
+def invariant_sums(part: RankModel) -> None:
     """Leave no sum whose order depends on the layout."""
     job, world, config = part.job, part.world, part.job.config
     if not config.debug.layout_invariant:
@@ -226,7 +226,7 @@ TRANSFORMS: Sequence[Transform] = (
     tensor_parallel,
     context_parallel,
     expert_parallel,
-    exact_sums,
+    invariant_sums,
     recompute,
     compile_blocks,
     local_weights,

@@ -41,6 +41,7 @@ SECTIONS = {
         "export": Part("parts.export", "an export's peak memory against the model's size"),
         "dispatch": Part("parts.dispatch", "the bytes that expert parallelism sends for a token"),
         "activations": Part("parts.activations", "what a rank keeps under each layout (dry GPU)"),
+        "invariance": Part("parts.invariance", "what debug.layout_invariant costs (dry GPU)"),
         "frozen": Part("parts.frozen", "an 8-bit layer's peak, trained and frozen (dry GPU)"),
         "bytes": Part("parts.eight_bits", "the bytes that each format moves (dry GPU)"),
         "tiles": Part("parts.tiles", "the Triton matmuls' best tile sizes, which it saves (GPU)"),

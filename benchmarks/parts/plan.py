@@ -42,6 +42,7 @@ SETTINGS = {
     "lora": "lora.rank=8",
     "accumulate": "training.local_batch_size=2",
     "short": "training.seq_len=16",  # Weights and their gradients then make the peak.
+    "invariant": "debug.layout_invariant=true training.local_batch_size=1",
     "tied": "model.args.tie_embeddings=true",
     "replicate": "parallelism.data_parallel_replicate_degree=2",
     "tensor": "parallelism.tensor_parallel_degree=2",
@@ -68,6 +69,9 @@ CASES = [
     "qwen3-2-interleaved-full",
     "llama3-4-replicate",
     "deepseek_v3-4-pipeline-tensor-expert-op",
+    "gpt_oss-2-invariant-expert",
+    "llama3-4-invariant-replicate-tensor-short",
+    "qwen3-2-invariant-pipeline-tied-full",
 ]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from titanlite.nn.context import ForwardContext
@@ -58,7 +59,7 @@ class GradientSums:
         if name not in self.rows or not torch.is_grad_enabled():
             return weight
         leaf = weight.detach().requires_grad_()
-        leaf.register_post_accumulate_grad_hook(functools.partial(self._take, name))
+        leaf.register_post_accumulate_grad_hook(functools.partial(self._take_from, name))
         return leaf
 
     def start(self, stages: list[Decoder]) -> None:
@@ -70,6 +71,21 @@ class GradientSums:
         self.squares = self.faults.new_zeros(
             count, len(exact_sums.SQUARE_PLACES), dtype=torch.int64
         )
+
+    def take(self, name: str, term: Tensor) -> None:
+        """Start sending the term's parts to the ranks that hold those shards of the weight."""
+        weight = self.weights[name]
+        group, dim = self._mesh(weight).get_group("shard"), _sharded_dim(weight)
+        ranks, length = group.size(), term.shape[dim]
+        each, row = -(-length // ranks), term.numel() // length
+        sent = [row * max(0, min(each, length - rank * each)) for rank in range(ranks)]
+        assert sent[group.rank()] == local(weight).numel(), f"FSDP cuts {name} in another way"
+        if dim:  # FSDP cuts such a dimension only into equal parts.
+            term = term.unflatten(dim, (ranks, each)).movedim(dim, 0)
+        received = [sent[group.rank()]] * ranks
+        terms = start_all_to_all(term.flatten(), received, sent, group.group_name)
+        self.in_flight.append((name, terms))
+        self._add_until(IN_FLIGHT if ranks > 1 else 0)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -97,7 +113,7 @@ class GradientSums:
         """FSDP keeps one parameter for each gathered weight, which exists from the first pass on."""
         for name, weight in user.named_parameters():
             if weight.requires_grad and weight not in self.watched and not is_under_fsdp(weight):
-                take = functools.partial(self._take, prefix + name)
+                take = functools.partial(self._take_from, prefix + name)
                 weight.register_post_accumulate_grad_hook(take)
                 self.watched.add(weight)
         return forward(*args)
@@ -114,19 +130,10 @@ class GradientSums:
         return forward(x, labels, context, self.stand_in(TIED, tied))
 
     @torch.no_grad()
-    def _take(self, name: str, leaf: Any) -> None:
-        term, leaf.grad = local(leaf.grad), None
-        weight = self.weights[name]
-        mesh, dim = weight.device_mesh, _sharded_dim(weight)
-        group = mesh.get_group("shard")
-        parts = term.chunk(group.size(), dim)
-        flat = term.flatten() if dim == 0 else torch.cat([part.flatten() for part in parts])
-        sent = [part.numel() for part in parts] + [0] * (group.size() - len(parts))
-        assert sent[group.rank()] == local(weight).numel(), f"FSDP cuts {name} in another way"
-        received = [sent[group.rank()]] * group.size()
-        terms = start_all_to_all(flat, received, sent, group.group_name)
-        self.in_flight.append((name, terms))
-        self._add_until(IN_FLIGHT if group.size() > 1 else 0)
+    def _take_from(self, name: str, leaf: Any) -> None:
+        if leaf.grad is not None:  # The hook also runs when a backward gives the weight nothing.
+            term, leaf.grad = local(leaf.grad), None
+            self.take(name, term)
 
     def _add_until(self, left: int) -> None:
         while len(self.in_flight) > left:
@@ -138,15 +145,25 @@ class GradientSums:
                 total, faults = self.totals[name], self.faults[self.rows[name]]
                 exact_sums.add_terms(total, terms.view(-1, size), self.limit, faults, self.backend)
 
+    def _mesh(self, weight: DTensor) -> DeviceMesh:
+        """DTensor's caches can give a weight the equal mesh of an earlier job, whose groups are gone."""
+        world, ranks = self.world, _shards(weight.device_mesh)
+        meshes = world.whole_fsdp_mesh, world.fsdp_mesh, world.expert_fsdp_mesh
+        return next(mesh for mesh in meshes if _shards(mesh) == ranks)
+
     def _other_holders(self, name: str, weight: DTensor) -> Iterator[Any]:
         """Yield the groups whose ranks hold the same shard, and have each summed other terms."""
         world = self.world
         if world.layout.replicate > 1:
-            yield weight.device_mesh.get_group("replicate")
+            yield self._mesh(weight).get_group("replicate")
         if world.tensor_mesh is not None and world.is_whole_in_tensor_group(weight):
             yield world.tensor_mesh.get_group()
         if name == TIED and self.is_tied and world.layout.pipeline > 1:
             yield world.pipeline_ends
+
+
+def _shards(mesh: Any) -> int:
+    return mesh.size(mesh.mesh_dim_names.index("shard"))
 
 
 def _sharded_dim(weight: Any) -> int:

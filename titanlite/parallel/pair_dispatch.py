@@ -105,10 +105,9 @@ class PairDispatcher:
         """The output bias is one matmul over all experts, so it is fetched and added at home."""
         if self.experts.b2 is None:
             return out
-        bias = torch.stack([self._stand_in("b2") for _ in range(self.group.size)])
+        bias = torch.cat([self._stand_in("b2") for _ in range(self.group.size)])
         if self.group.size > 1:
-            bias = swap(bias[None], self.group, split=1, join=1)[0]
-        bias = bias.flatten(0, 1)
+            bias = swap(bias.view(1, -1), self.group, split=1, join=1).view_as(bias)
         gates = scores.new_zeros(len(ids), len(bias)).scatter(1, ids, scores)
         return torch.addmm(out, gates.to(out.dtype), bias)
 

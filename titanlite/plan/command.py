@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+from titanlite.config import keys
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.parallel.layout import Layout, plan_batching, plan_layout
@@ -16,6 +17,7 @@ from titanlite.plan.estimate import (
     estimate_with_room_used,
     job_on,
 )
+from titanlite.plan.invariance import more_recompute, ordinary_plan, remedy
 from titanlite.plan.search import MOST_GPUS, gpus_needed, search
 from titanlite.runtime.device import GIB
 from titanlite.train.job import Job
@@ -24,12 +26,21 @@ SHOWN = 8
 
 
 def plan_command(config: Config, gpus: int, card: Card, searching: bool, as_json: bool) -> None:
-    if searching:  # The config's own layout need not suit that many GPUs.
-        _search(job_on(card, config, Layout()), gpus, card, as_json)
+    if searching:
+        _search(config, gpus, card, as_json)
         return
     job = job_on(card, config, gpus)
     plan = estimate_with_room_used(job, card)
-    print(json.dumps(dataclasses.asdict(plan), indent=2) if as_json else describe(job, plan))
+    listed, text = dataclasses.asdict(plan), describe(job, plan)
+    if config.debug.layout_invariant:
+        ordinary = ordinary_plan(job, card)
+        listed["without_layout_invariance"] = dataclasses.asdict(ordinary)
+        text += f"\n\n{_describe_cost(plan, ordinary)}"
+        if not plan.always_fits:
+            found = more_recompute(job, card)
+            listed["fits_with"] = found and found.flags
+            text += f"\n{remedy(found)}"
+    print(json.dumps(listed, indent=2) if as_json else text)
 
 
 def _size(size: float) -> str:
@@ -94,16 +105,46 @@ def describe(job: Job, plan: Plan) -> str:
     )
 
 
-def _search(job: Job, gpus: int, card: Card, as_json: bool) -> None:
-    config = job.requested
-    rows = config.training.global_batch_size
-    if rows == -1:
-        try:
-            rows = plan_batching(config, plan_layout(config, job.model, gpus)).rows
-        except UserError:  # The config's own layout is for another number of GPUs.
-            rows = config.training.local_batch_size * gpus
+def _describe_cost(plan: Plan, ordinary: Plan) -> str:
+    plans = plan, ordinary
+    peaks = [_size(each.peak_tensor_bytes) for each in plans]
+    sent = [
+        _size(sum((*p.sent_within_node.values(), *p.sent_across_nodes.values()))) for p in plans
+    ]
+    return (
+        f"debug.layout_invariant is on: tensors peak at {peaks[0]}, and a step sends {sent[0]}.\n"
+        f"Without it, and still uncompiled, they peak at {peaks[1]}, and a step sends {sent[1]}."
+    )
+
+
+def _on_one_rank(config: Config, card: Card) -> Job:
+    """The config's own layout need not suit the GPUs that are searched. Its microbatch may matter."""
+    parallelism = config.parallelism
+    if config.debug.layout_invariant and parallelism.pipeline_parallel_degree > 1:
+        rows = parallelism.pipeline_parallel_microbatch_size
+        config = keys.updated(config, {"training.local_batch_size": rows})
+    return job_on(card, config, Layout())
+
+
+def _rows_of_a_step(config: Config, job: Job, gpus: int) -> int:
+    if config.training.global_batch_size != -1:
+        return config.training.global_batch_size
+    try:
+        return plan_batching(config, plan_layout(config, job.model, gpus)).rows
+    except UserError:  # The config's own layout is for another number of GPUs.
+        return config.training.local_batch_size * gpus
+
+
+def _search(config: Config, gpus: int, card: Card, as_json: bool) -> None:
+    job = _on_one_rank(config, card)
+    rows = _rows_of_a_step(config, job, gpus)
     found = search(job, gpus, card, rows)
     more = None if found else gpus_needed(job, gpus, card, rows)
+    if config.debug.layout_invariant and not as_json:
+        print(
+            f"debug.layout_invariant is on, so the search keeps what decides the bits: {rows} rows a "
+            f"step,\nmicrobatches of {job.batching.microbatch}, and the tensor and context degrees."
+        )
     if as_json:
         listed = [{"flags": each.flags, **dataclasses.asdict(each.plan)} for each in found]
         print(json.dumps({"results": listed, "gpus_needed": more and more.plan.gpus}, indent=2))
@@ -127,6 +168,12 @@ def _search(job: Job, gpus: int, card: Card, as_json: bool) -> None:
         print(
             f"Nothing that was tried fits {gpus} x {card.name}. {more.plan.gpus} GPUs would, "
             f"with:\n{more.flags}"
+        )
+    elif config.debug.layout_invariant:
+        print(
+            f"Nothing that was tried fits {gpus} x {card.name}, or more of them. These change the bits, "
+            "but may fit: a lower\ntraining.local_batch_size or training.seq_len, higher tensor or "
+            "context degrees, a larger\ntraining.global_batch_size on more GPUs, or a larger card."
         )
     else:
         print(

@@ -71,7 +71,7 @@ def _attention(q: Tensor, v: Tensor, window: int) -> int:
 def traffic(func: Any, args: Sequence[Any], purposes: Mapping[str, str]) -> dict[Transfer, int]:
     """Count the bytes that this rank sends to others, by ring algorithms.
 
-    `purposes` says, by a group's name, what gradients are summed over it for, if not replication.
+    `purposes` says, by a group's name, what it is for, if that is a tensor split or a pipeline.
     """
     if func.namespace not in ("c10d", "_c10d_functional"):
         return {}
@@ -96,7 +96,9 @@ def traffic(func: Any, args: Sequence[Any], purposes: Mapping[str, str]) -> dict
         return {Transfer(kind, ranks): 2 * tensor.nbytes * others // len(ranks)}
     if name == "all_to_all_single":
         kept = args[2][group.rank()] * args[0].shape[1:].numel() * args[0].itemsize
-        kind = "expert" if args[0].dim() == 2 else "context"
+        # Gradients' terms travel flat, and the experts' tokens as rows.
+        of_sequences = purposes.get(group.group_name, "context")
+        kind = {1: "fsdp", 2: "expert"}.get(args[0].dim(), of_sequences)
         return {Transfer(kind, ranks, all_to_all=True): args[0].nbytes - kept}
     kind, source = ("fsdp", args[1]) if func.namespace == "c10d" else ("tensor", args[0])
     if "gather" in name:

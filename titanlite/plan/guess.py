@@ -5,6 +5,9 @@ from titanlite.parallel.layout import Layout
 from titanlite.plan.cards import Card
 from titanlite.train.job import Job
 
+TOTAL_BYTES = 8
+"""Under `debug.layout_invariant` a gradient adds up in an int64, which stays on the card."""
+
 
 def state_bytes_each(job: Job) -> int:
     """Return the bytes for each parameter of its weight, its gradient and Adam's moments.
@@ -14,7 +17,9 @@ def state_bytes_each(job: Job) -> int:
     if job.config.lora.rank:
         return 2
     copies = 2 if job.config.optimizer.name in plugins.OPTIMIZERS else 4
-    return copies * (4 if job.config.training.dtype == "float32" else 2)
+    size = 4 if job.config.training.dtype == "float32" else 2
+    has_totals = job.config.debug.layout_invariant and not job.offloads
+    return (copies - 1) * size + (TOTAL_BYTES if has_totals else size)
 
 
 def guess_bytes(job: Job, layout: Layout) -> float:
@@ -22,13 +27,16 @@ def guess_bytes(job: Job, layout: Layout) -> float:
     model, cost = job.model, job.cost
     on_host = job.config.training.enable_cpu_offload and not job.config.lora.rank
     shards = layout.pipeline * layout.shard * layout.sequence
-    state = 0 if on_host else state_bytes_each(job) * cost.parameters / shards
+    # A search starts from microbatches of one row, unless their size decides the bits.
+    is_invariant = job.config.debug.layout_invariant
+    rows, always_on_card = (job.batching.microbatch, TOTAL_BYTES) if is_invariant else (1, 0)
+    state = (always_on_card if on_host else state_bytes_each(job)) * cost.parameters / shards
     routed = _routed_in_a_layer(job)
     layer = routed / layout.expert + max(0, max(cost.layer_parameters) - routed) / layout.tensor
     gathered = max(8 * cost.embedding_parameters, 14 * layer)
     if layout.pipeline > 1:  # A pipeline keeps its stage's weights gathered.
         gathered += 6 * _stage_parameters(job, layout)
-    return state + gathered + _row_bytes(job, layout) * (model.n_layers + 40)
+    return state + gathered + rows * _row_bytes(job, layout) * (model.n_layers + 40)
 
 
 def guess_seconds(job: Job, layout: Layout, card: Card, rows: int) -> float:

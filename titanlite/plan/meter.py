@@ -103,8 +103,11 @@ class Meter(torch_private.TorchDispatchMode):
 
     def release(self, tensor: Tensor) -> None:
         """Stop counting a tensor that something still refers to."""
+        self.count_as(tensor, 0)
+
+    def count_as(self, tensor: Tensor, size: int) -> None:
         if allocation := self.allocations.get(id(tensor.untyped_storage())):
-            self._resize(allocation, 0)
+            self._resize(allocation, size)
 
     def _resize(self, allocation: _Allocation, size: int) -> None:
         self.sizes[allocation.kind] += size - allocation.size

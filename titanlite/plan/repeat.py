@@ -13,7 +13,9 @@ from torch import Tensor
 from titanlite.nn.block import Block
 from titanlite.nn.context import ForwardContext, Outputs
 from titanlite.ops.side_losses import with_losses
+from titanlite.parallel.gradient_sums import GradientSums
 from titanlite.plan.meter import Meter, Usage
+from titanlite.plan.terms import Term, record_terms, repeat_terms
 from titanlite.train.model_setup import RankModel
 from titanlite.transforms.recompute import is_recomputed
 from titanlite.transforms.wrap import wrap
@@ -30,32 +32,47 @@ class Record:
     backward_peak: int
     work: collections.Counter[Any]
     stats: dict[str, Tensor]
+    terms: list[Term]
+    """Under `debug.layout_invariant`, these come before `backward_peak`, and no gradient is left."""
 
 
 class Repeater:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.records: dict[Any, Record] = {}
+        self.sums: GradientSums | None = None
 
     def apply(self, part: RankModel) -> None:
+        self.sums = part.exact_sums
         for layer, block in part.model.blocks.items():
             recomputed = is_recomputed(layer, part.job.config.activation_checkpoint)
-            wrap(block, functools.partial(self._repeat, block, recomputed))
+            wrap(block, functools.partial(self._repeat, block, f"layers.{layer}.", recomputed))
 
     def _repeat(
-        self, block: Block, recomputed: bool, forward: Forward, x: Tensor, context: ForwardContext
+        self,
+        block: Block,
+        prefix: str,
+        recomputed: bool,
+        forward: Forward,
+        x: Tensor,
+        context: ForwardContext,
     ) -> Tensor:
         weights = [weight for weight in block.parameters() if weight.requires_grad]
         modules = tuple((type(m), getattr(m, "precision", None)) for m in block.modules())
         shapes = tuple(weight.shape for weight in weights)
         kind = modules, shapes, block.config.mixer.window, recomputed, x.requires_grad
         if kind not in self.records:
-            self.records[kind] = self._record(forward, x, context, weights)
+            self.records[kind] = self._record(forward, prefix, x, context, weights)
         context.outputs.add({}, self.records[kind].stats)
-        return _Repeat.apply(self.meter, self.records[kind], x, *weights)
+        return _Repeat.apply(self, prefix, self.records[kind], x, *weights)
 
     def _record(
-        self, forward: Forward, like: Tensor, context: ForwardContext, weights: list[Any]
+        self,
+        forward: Forward,
+        prefix: str,
+        like: Tensor,
+        context: ForwardContext,
+        weights: list[Any],
     ) -> Record:
         outputs = Outputs()
         meter = self.meter
@@ -70,7 +87,11 @@ class Repeater:
         root = _Root.apply(with_losses(out, list(outputs.take_losses().values())))
         del out
         before, meter.usage.peak = meter.in_use(), 0
-        torch.autograd.grad(root, [seed, *weights] if like.requires_grad else weights)
+        if self.sums:
+            terms = record_terms(meter, self.sums, prefix, root.backward, before + like.nbytes)
+        else:
+            terms = []
+            torch.autograd.grad(root, [seed, *weights] if like.requires_grad else weights)
         backward_peak = meter.usage.peak - before - like.nbytes
         record = Record(
             max(0, before - empty - (like.nbytes if keeps_input else 0)),
@@ -79,6 +100,7 @@ class Repeater:
             backward_peak,
             meter.usage.work,
             outputs.stats,
+            terms,
         )
         meter.usage = outer
         return record
@@ -99,8 +121,12 @@ class _Root(torch.autograd.Function):
 
 class _Repeat(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, meter: Meter, record: Record, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.meter, ctx.record, ctx.weights = meter, record, weights
+    def forward(
+        ctx: Any, repeater: Repeater, prefix: str, record: Record, x: Tensor, *weights: Tensor
+    ) -> Tensor:
+        meter = repeater.meter
+        ctx.meter, ctx.sums, ctx.prefix = meter, repeater.sums, prefix
+        ctx.record, ctx.weights = record, weights
         meter.usage.work.update(record.work)
         with meter.allocating("activations"):
             kept, out = x.new_empty(record.kept, dtype=torch.uint8), x.new_empty(x.shape)
@@ -110,11 +136,13 @@ class _Repeat(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        meter, record = ctx.meter, ctx.record
-        meter.touch(max(0, record.backward_peak))
+        meter, record, kept = ctx.meter, ctx.record, ctx.saved_tensors[0]
+        level = repeat_terms(meter, ctx.sums, ctx.prefix, record.terms, kept)
+        meter.touch(max(0, record.backward_peak - level))
         # The real block frees what it kept as it goes, so its gradients never sit on top of it all.
-        meter.release(ctx.saved_tensors[0])
+        meter.release(kept)
         with meter.allocating("gradients"):
-            grads = [torch.empty_like(weight) for weight in ctx.weights]
+            grads = [None if ctx.sums else torch.empty_like(weight) for weight in ctx.weights]
         with meter.allocating("activations"):
-            return None, None, torch.empty_like(grad) if ctx.needs_input_grad[2] else None, *grads
+            of_input = torch.empty_like(grad) if ctx.needs_input_grad[3] else None
+        return None, None, None, of_input, *grads

@@ -2,6 +2,9 @@
 
 There are thousands, and a trace takes seconds. So a rough guess, from the parameter counts alone,
 decides which ones get traced. Only traces say what fits, and in what order.
+
+Under `debug.layout_invariant` it keeps what decides the bits: the step's rows, the microbatch, and
+the tensor and context degrees.
 """
 
 import contextlib
@@ -35,11 +38,12 @@ class Found(NamedTuple):
 def search(job: Job, gpus: int, card: Card, rows: int, budget: int = TRACES) -> list[Found]:
     """The step keeps its `rows`, so every result trains alike."""
     found: list[Found] = []
+    least, is_invariant = _least_microbatch(job), job.config.debug.layout_invariant
 
     def attempt(layout: Layout, microbatch: int, mode: tuple[str, str | None]) -> Plan | None:
         nonlocal budget
         budget -= 1 if layout.pipeline == 1 else 3
-        changes = _changes(layout, rows, microbatch, mode)
+        changes = _changes(job, layout, rows, microbatch, mode)
         plan = estimate(job.updated(changes, layout=layout), card)
         if not plan.always_fits:
             return None
@@ -52,14 +56,16 @@ def search(job: Job, gpus: int, card: Card, rows: int, budget: int = TRACES) -> 
         # From the leanest setting up: recompute less, and then take more rows at once.
         best = None
         for mode in MODES:
-            if budget <= 0 or (plan := attempt(layout, 1, mode)) is None:
+            if budget <= 0 or (plan := attempt(layout, least, mode)) is None:
                 break
             best = plan, mode
-        if best and budget > 0 and (microbatch := _largest_microbatch(best[0], rows)) > 1:
+        if is_invariant or not best or budget <= 0:
+            continue
+        if (microbatch := _largest_microbatch(best[0], rows)) > 1:
             attempt(layout, microbatch, best[1])
     if not found:  # The guess may be too high, or the budget spent on faster layouts.
         for layout in _promising(job, gpus, card, rows, leanest=True, slack=1.5)[:1]:
-            attempt(layout, 1, MODES[0])
+            attempt(layout, least, MODES[0])
     # Of two that tie, the larger recomputes less pointwise work, or launches fewer kernels.
     return sorted(found, key=lambda each: (each.plan.serial_seconds, -each.plan.peak_tensor_bytes))
 
@@ -67,36 +73,49 @@ def search(job: Job, gpus: int, card: Card, rows: int, budget: int = TRACES) -> 
 def gpus_needed(job: Job, gpus: int, card: Card, rows: int) -> Found | None:
     """Double the GPUs until something fits. The step grows only if they outnumber its rows."""
     while (gpus := gpus * 2) <= MOST_GPUS:
-        fastest, leanest = (
-            _promising(job, gpus, card, max(rows, gpus), lean)[:1] for lean in (False, True)
-        )
+        if not job.config.debug.layout_invariant:
+            rows = max(rows, gpus)
+        fastest, leanest = (_promising(job, gpus, card, rows, lean)[:1] for lean in (False, True))
         for layout in dict.fromkeys(fastest + leanest):
-            changes = _changes(layout, max(rows, gpus), 1, MODES[0])
+            changes = _changes(job, layout, rows, _least_microbatch(job), MODES[0])
             if (plan := estimate(job.updated(changes, layout=layout), card)).always_fits:
                 return Found(plan, changes)
     return None
 
 
+def recompute_changes(mode: tuple[str, str | None]) -> dict[str, Any]:
+    option = {"activation_checkpoint.selective_ac_option": mode[1]} if mode[1] else {}
+    return {"activation_checkpoint.mode": mode[0]} | option
+
+
+def _least_microbatch(job: Job) -> int:
+    return job.batching.microbatch if job.config.debug.layout_invariant else 1
+
+
+def _keeps_arithmetic(job: Job, layout: Layout) -> bool:
+    own = job.config.parallelism
+    degrees = own.tensor_parallel_degree, own.context_parallel_degree
+    return (layout.tensor, layout.context) == degrees
+
+
 def _changes(
-    layout: Layout, rows: int, microbatch: int, mode: tuple[str, str | None]
+    job: Job, layout: Layout, rows: int, microbatch: int, mode: tuple[str, str | None]
 ) -> dict[str, Any]:
     changes: dict[str, Any] = {
         f"parallelism.{key}": getattr(layout, kind) for kind, key in KEYS.items()
     }
     local = microbatch
-    if layout.pipeline > 1:  # Enough microbatches a round to make the bubble small.
+    if layout.pipeline > 1:
+        changes["parallelism.pipeline_parallel_microbatch_size"] = microbatch
+    if layout.pipeline > 1 and not job.config.debug.layout_invariant:
+        # Enough microbatches a round to make the bubble small.
         each = rows // layout.data // microbatch
         local *= max(
             (n for n in divisors(each) if n <= 4 * layout.pipeline and n % layout.pipeline == 0),
             default=1,
         )
-        changes["parallelism.pipeline_parallel_microbatch_size"] = microbatch
-    changes |= {
-        "training.global_batch_size": rows,
-        "training.local_batch_size": local,
-        "activation_checkpoint.mode": mode[0],
-    }
-    return changes | ({"activation_checkpoint.selective_ac_option": mode[1]} if mode[1] else {})
+    changes |= {"training.global_batch_size": rows, "training.local_batch_size": local}
+    return changes | recompute_changes(mode)
 
 
 def _largest_microbatch(plan: Plan, rows: int) -> int:
@@ -111,16 +130,21 @@ def _promising(
     job: Job, gpus: int, card: Card, rows: int, leanest: bool = False, slack: float = 0.9
 ) -> list[Layout]:
     """List the layouts guessed to need at most `slack` times the card's memory, fastest or leanest first."""
-    config, guesses = job.requested, {}
+    config, guesses, least = job.requested, {}, _least_microbatch(job)
     for layout in possible_layouts(config, job.model, gpus):
+        if config.debug.layout_invariant and not _keeps_arithmetic(job, layout):
+            continue
         memory, seconds = guess_bytes(job, layout), guess_seconds(job, layout, card, rows)
-        if memory < slack * card.memory_gib * GIB and rows % (layout.data * layout.pipeline) == 0:
+        splits = rows % (least * layout.data * layout.pipeline) == 0
+        if memory < slack * card.memory_gib * GIB and splits:
             guesses[layout] = memory if leanest else seconds
     ordered = sorted(guesses, key=guesses.__getitem__)
     # Layouts that differ only in replication are near twins, and would use up the budget.
     distinct: dict[Layout, Layout] = {}
     for layout in ordered[:200]:
         with contextlib.suppress(UserError):
-            plan_batching(keys.updated(config, _changes(layout, rows, 1, MODES[0])), layout)
+            plan_batching(
+                keys.updated(config, _changes(job, layout, rows, least, MODES[0])), layout
+            )
             distinct.setdefault(dataclasses.replace(layout, replicate=1, shard=1), layout)
     return list(distinct.values())

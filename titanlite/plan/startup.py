@@ -40,12 +40,18 @@ def check_state_fits(job: Job, rank_info: RankInfo) -> None:
     needed = parameters * state_bytes_each(job) * job.layout.replicate / job.layout.ranks
     on_host = job.offloads or not job.target.is_gpu
     if needed > (available := _available(rank_info, on_host)):
+        remedy = "Use more GPUs, a smaller model.flavor, or fewer model.args.n_layers."
+        if config.debug.layout_invariant:
+            remedy += (
+                " Under debug.layout_invariant only the first keeps the bits, with "
+                f"training.global_batch_size = {job.batching.rows}."
+            )
         where = "this machine's memory gives each rank" if on_host else "each GPU has"
         raise UserError(
             f"{config.model.name} {config.model.flavor} does not fit. Its {parameters:,} parameters "
             f"need {needed / GIB:,.1f} GiB a rank on {rank_info.ranks} for weights, gradients and "
             f"optimizer state alone, and {where} {available / GIB:,.1f} GiB.\n"
-            f"Use more GPUs, a smaller model.flavor, or fewer model.args.n_layers.\n{REMEDY}"
+            f"{remedy}\n{REMEDY}"
         )
 
 
@@ -116,6 +122,7 @@ def _main() -> None:
     from titanlite.plan.cards import Card
     from titanlite.plan.command import describe_memory
     from titanlite.plan.estimate import estimate_with_room_used
+    from titanlite.plan.invariance import more_recompute, remedy
 
     request = json.load(sys.stdin)
     plugins.import_plugins(request["plugins"])
@@ -126,11 +133,14 @@ def _main() -> None:
     card = Card("this machine's", request["memory_gib"], 1, 1, 1, capability=capability)
     job = resolve_job(config, Layout(**request["layout"]), capability)
     plan = estimate_with_room_used(job.updated(compiled=request["compiled"]), card)
+    text = describe_memory(plan)
+    if config.debug.layout_invariant and not plan.always_fits:
+        text += f"\ndebug.layout_invariant is on. {remedy(more_recompute(job, card))}"
     found = {
         "peak": plan.peak_tensor_bytes,
         "fits": plan.always_fits,
         "keeps": plan.keeps,
-        "text": describe_memory(plan),
+        "text": text,
     }
     print(json.dumps(found | {"compiled": bool(plan.compiled)}))
 

@@ -23,6 +23,7 @@ from titanlite.plan import fusion
 from titanlite.plan.fake_job import SharedChunks, fake_kernels, fake_world
 from titanlite.plan.meter import Meter, Usage
 from titanlite.plan.repeat import Repeater
+from titanlite.plan.terms import InFlightMeter
 from titanlite.runtime.device import manual_gc
 from titanlite.train import model_setup
 from titanlite.train.job import Job
@@ -35,12 +36,15 @@ def trace(job: Job, rank: int) -> Usage:
     offloads, job = job.offloads, _traceable(job)
     batching, seq_len = job.batching, job.config.training.seq_len
     pairs = batching.microbatch * seq_len // job.layout.sequence * job.model.top_k
+    is_invariant = job.config.debug.layout_invariant
+    if is_invariant:  # The experts run once for each rank that sends them rows.
+        pairs //= job.layout.expert
     rows = np.zeros((batching.microbatch, seq_len + 1), np.int64)
     microbatch = to_microbatch(rows, eos=1 if job.model.mask_documents else None)
     batch = Batch([microbatch] * batching.per_round, batching.rows, batching.rows * seq_len)
 
     with fake_world(job.layout, rank) as world, fake_kernels(job.target), manual_gc(), _quiet():
-        meter = Meter(pairs, _purposes(world))
+        meter = (InFlightMeter if is_invariant else Meter)(pairs, _purposes(world))
         with meter, _fsdp_labelled(meter):
             state = _build(job, world, meter)
             if offloads:
@@ -105,6 +109,9 @@ def _build(job: Job, world: World, meter: Meter) -> TrainState:
     for owner, method in ((state.model.output, "forward"), (state.collector, "collect")):
         if owner is not None:
             setattr(owner, method, meter.labelled("workspace", getattr(owner, method)))
+    if sums := state.runner.exact_sums:
+        for method in ("take", "finish"):
+            setattr(sums, method, meter.labelled("gradients", getattr(sums, method)))
     return state
 
 
@@ -136,6 +143,8 @@ def _run_rounds(
 
 def _set_apart(usage: Usage, state: TrainState) -> int:
     """The allocator has a cache for each stream, so activations never reuse gradients' memory."""
+    if state.runner.exact_sums:  # Its totals are on the main stream, and FSDP reduces nothing.
+        return 0
     weights = state.optimizer.parameters.values()
     reduced = sum(local(weight).nbytes for weight in weights if is_under_fsdp(weight))
     if "gradients" in state.job.keeps:  # Those at the peak are whole ones, on the main stream.

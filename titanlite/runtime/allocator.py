@@ -39,17 +39,26 @@ def ways_to_use_less(config: Config, device: torch.device) -> str:
     recomputes_all = config.activation_checkpoint.mode == "full"
     keeps_gathered = parallelism.fsdp_reshard_after_forward == "never"
     replicated = parallelism.data_parallel_replicate_degree > 1
+    is_invariant = config.debug.layout_invariant
+    other_bits = " (this changes the bits)" if is_invariant else ""
+    key, rows = "training.local_batch_size", training.local_batch_size
+    if is_invariant and parallelism.pipeline_parallel_degree > 1:
+        key = "parallelism.pipeline_parallel_microbatch_size"
+        rows = parallelism.pipeline_parallel_microbatch_size
+    may_compile = config.compile.enable is not False and not is_invariant
     advice = {
         f"add {EXPANDABLE} to {' or '.join(VARIABLES)}, or unset them": fixed_segments,
-        f"lower training.local_batch_size from {training.local_batch_size}, and set "
-        "training.global_batch_size to keep the step's size": training.local_batch_size > 1,
+        f"lower {key} from {rows}, and set training.global_batch_size to keep the step's size"
+        f"{other_bits}": rows > 1,
         'recompute more, up to activation_checkpoint.mode = "full"': not recomputes_all,
         'set parallelism.fsdp_reshard_after_forward = "default"': keeps_gathered,
         "lower parallelism.data_parallel_replicate_degree": replicated,
         "try --compile.no-enable, since compiled blocks keep more under tensor parallelism": (
-            parallelism.tensor_parallel_degree > 1 and config.compile.enable is not False
+            parallelism.tensor_parallel_degree > 1 and may_compile
         ),
-        f"lower training.workspace_mib, or training.seq_len from {training.seq_len}": True,
-        "use more GPUs, or training.enable_cpu_offload": True,
+        f"lower training.workspace_mib, or training.seq_len from {training.seq_len}{other_bits}": True,
+        "use more GPUs, or training.enable_cpu_offload": not is_invariant,
+        "use more GPUs, and set training.global_batch_size to keep the step's size": is_invariant,
+        f"set training.enable_cpu_offload{other_bits}": is_invariant,
     }
     return "\n".join(f"- {line}" for line, applies in advice.items() if applies)

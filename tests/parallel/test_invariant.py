@@ -29,6 +29,7 @@ def slow(*case):
         ("gpt_oss", 2, "pipeline"),
         ("llama3", 2, "short tied pipeline full"),
         slow("gpt_oss", 2, "short three_experts"),
+        slow("llama3", 2, "short either_order"),
         slow("gpt_oss", 3, "experts"),
         slow("gpt_oss", 4, "replicate expert"),
         slow("deepseek_v3", 4, "short tensor expert4"),

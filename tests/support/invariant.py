@@ -47,6 +47,7 @@ ARITHMETIC = (
         "fp8": "--model.converters=quantize.linear.float8 --model.args.dim=64",
         "dropout": f"{MODEL_PARTS} --model.name=hybrid --model.args.mixers=noisy,attention "
         "--model.args.norm=noisy --mlp.dropout=0.5 --model.args.mask_documents=false",
+        "either_order": f"{MODEL_PARTS} --model.args.feed_forwards=either_order",
         "for_loop": "--optimizer.implementation=for-loop",
     }
 )

@@ -79,7 +79,8 @@ def fill_zeros(state):
     zeros = set()
     for name, _ in state.model.named_parameters():
         owner, _, attribute = name.rpartition(".")
-        if (inits := state.model.get_submodule(owner).inits)[attribute] == ZEROS:
+        inits = getattr(state.model.get_submodule(owner), "inits", {})
+        if inits.get(attribute) == ZEROS:
             inits[attribute] = Init(0.02)
             zeros.add(name)
     initialize(state.model, 1, torch.device("cpu"), locate, zeros.__contains__)

@@ -5,7 +5,6 @@ computes it. It is taken before FSDP or autograd can add it to another. Its part
 that hold those shards, as they are, and each rank adds what it gets exactly.
 """
 
-import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from titanlite import torch_private
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
 from titanlite.ops import exact_sums
@@ -26,8 +26,7 @@ from titanlite.parallel.shards import local
 from titanlite.transforms.wrap import wrap
 
 TIED = "tok_embeddings.weight"
-IN_FLIGHT = 4
-"""This many terms travel while backward goes on."""
+EXPERTS = ".moe.experts."
 
 
 class GradientSums:
@@ -41,7 +40,11 @@ class GradientSums:
         self.is_tied = False
         self.watched: set[Tensor] = set()
         self.totals: dict[str, Tensor] = {}
-        self.in_flight: collections.deque[tuple[str, Tensor]] = collections.deque()
+        self.held: list[tuple[str, Tensor]] = []
+        """The terms of the module whose backward is running."""
+        self.in_flight: list[tuple[str, Tensor]] = []
+        """Those of the module before, which travel meanwhile."""
+        self.experts_in_flight: list[tuple[str, Tensor]] = []
 
     def watch(self, model: Decoder) -> None:
         """Take the gradients of the weights that FSDP will gather. Call this before FSDP."""
@@ -73,24 +76,22 @@ class GradientSums:
         )
 
     def take(self, name: str, term: Tensor) -> None:
-        """Start sending the term's parts to the ranks that hold those shards of the weight."""
-        weight = self.weights[name]
-        group, dim = self._mesh(weight).get_group("shard"), _sharded_dim(weight)
-        ranks, length = group.size(), term.shape[dim]
-        each, row = -(-length // ranks), term.numel() // length
-        sent = [row * max(0, min(each, length - rank * each)) for rank in range(ranks)]
-        assert sent[group.rank()] == local(weight).numel(), f"FSDP cuts {name} in another way"
-        if dim:  # FSDP cuts such a dimension only into equal parts.
-            term = term.unflatten(dim, (ranks, each)).movedim(dim, 0)
-        received = [sent[group.rank()]] * ranks
-        terms = start_all_to_all(term.flatten(), received, sent, group.group_name)
-        self.in_flight.append((name, terms))
-        self._add_until(IN_FLIGHT if ranks > 1 else 0)
+        if _shards(self.weights[name].device_mesh) == 1:
+            self._add(name, term.flatten())
+        elif (
+            EXPERTS in name
+        ):  # There is one for each source, too much to hold, and in a fixed order.
+            self.experts_in_flight.append((name, self._start_sending(name, term)))
+            self._add_arrived(self.experts_in_flight, leave=2)
+        else:
+            self.held.append((name, term))
 
     @torch.no_grad()
     def finish(self) -> None:
         """Leave the summed gradients on the weights."""
-        self._add_until(0)
+        self._send_held()
+        self._add_arrived(self.experts_in_flight)
+        self._add_arrived(self.in_flight)
         for name, weight in self.weights.items():
             assert weight.grad is None, f"FSDP has reduced a gradient of {name}"
             if (total := self.totals.pop(name, None)) is None:
@@ -116,7 +117,10 @@ class GradientSums:
                 take = functools.partial(self._take_from, prefix + name)
                 weight.register_post_accumulate_grad_hook(take)
                 self.watched.add(weight)
-        return forward(*args)
+        out = forward(*args)
+        if out.requires_grad:
+            out.register_hook(self._start_backward)
+        return out
 
     def _tied_output(
         self,
@@ -135,15 +139,44 @@ class GradientSums:
             term, leaf.grad = local(leaf.grad), None
             self.take(name, term)
 
-    def _add_until(self, left: int) -> None:
-        while len(self.in_flight) > left:
-            name, terms = self.in_flight.popleft()
-            terms, size = wait(terms), local(self.weights[name]).numel()
-            if name not in self.totals:
-                self.totals[name] = terms.new_zeros(size, dtype=torch.int64)
-            if size:
-                total, faults = self.totals[name], self.faults[self.rows[name]]
-                exact_sums.add_terms(total, terms.view(-1, size), self.limit, faults, self.backend)
+    def _start_backward(self, _: Tensor) -> None:
+        self._send_held()
+        torch_private.after_backward(self._send_held)
+
+    @torch.no_grad()
+    def _send_held(self) -> None:
+        """Send a module's terms by name: ranks may have reached its weights in different orders."""
+        if not self.held:
+            return
+        self._add_arrived(self.in_flight)
+        held, self.held = sorted(self.held, key=lambda each: each[0]), []
+        self.in_flight = [(name, self._start_sending(name, term)) for name, term in held]
+
+    def _start_sending(self, name: str, term: Tensor) -> Tensor:
+        """Send each part of the term to the rank that holds that shard of the weight."""
+        weight = self.weights[name]
+        group, dim = self._mesh(weight).get_group("shard"), _sharded_dim(weight)
+        ranks, length = group.size(), term.shape[dim]
+        each, row = -(-length // ranks), term.numel() // length
+        sent = [row * max(0, min(each, length - rank * each)) for rank in range(ranks)]
+        assert sent[group.rank()] == local(weight).numel(), f"FSDP cuts {name} in another way"
+        if dim:  # FSDP cuts such a dimension only into equal parts.
+            term = term.unflatten(dim, (ranks, each)).movedim(dim, 0)
+        received = [sent[group.rank()]] * ranks
+        return start_all_to_all(term.flatten(), received, sent, group.group_name)
+
+    def _add_arrived(self, in_flight: list[tuple[str, Tensor]], leave: int = 0) -> None:
+        while len(in_flight) > leave:
+            name, terms = in_flight.pop(0)
+            self._add(name, wait(terms))
+
+    def _add(self, name: str, terms: Tensor) -> None:
+        size = local(self.weights[name]).numel()
+        if name not in self.totals:
+            self.totals[name] = terms.new_zeros(size, dtype=torch.int64)
+        if size:
+            total, faults = self.totals[name], self.faults[self.rows[name]]
+            exact_sums.add_terms(total, terms.view(-1, size), self.limit, faults, self.backend)
 
     def _mesh(self, weight: DTensor) -> DeviceMesh:
         """DTensor's caches can give a weight the equal mesh of an earlier job, whose groups are gone."""

@@ -40,6 +40,18 @@ class Mlp(nn.Module):
         return self.down(hidden)
 
 
+class EitherOrder(nn.Module):
+    """Its backward reaches two weights of one shape in an order that depends on the input."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.one, self.other = (nn.Linear(config.dim, config.dim) for _ in range(2))
+
+    def forward(self, x, context):
+        first, second = (self.one, self.other) if x[0, 0, 0] > 0 else (self.other, self.one)
+        return second(first(x).tanh())
+
+
 class NoisyAttention(extend.Mixer):
     """PyTorch's attention with dropout in it, and more dropout after it."""
 
@@ -92,3 +104,4 @@ sizes = {"vocab_size": 272, "dim": 32, "n_layers": 3, "n_heads": 4, "hidden_dim"
 experts = {"num_experts": 4, "top_k": 2, "moe_inter_dim": 16, "router": "softplus"}
 parts = {"mixers": ["convolution", "attention"], "feed_forwards": ["mlp", "moe"], "norm": "layer"}
 extend.register_family("hybrid", {"tiny": sizes | experts | parts})
+extend.register_feed_forward("either_order", EitherOrder)

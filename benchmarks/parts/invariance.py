@@ -75,7 +75,13 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         default=["eager", "invariant"],
         help="default: the last two",
     )
-    add("--microbatches", nargs="+", type=positive, default=[1], help="on each rank (default: 1)")
+    add(
+        "--microbatches",
+        nargs="+",
+        type=positive,
+        default=[1, 2],
+        help="on each rank (default: 1 2)",
+    )
     args, overrides = parser.parse_known_args(words)
     if not on_dry_gpu():
         parser.error(

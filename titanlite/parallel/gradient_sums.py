@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
@@ -39,7 +40,8 @@ class GradientSums:
         self.rows = {name: row for row, name in enumerate(names)}
         self.weights: dict[str, Any] = {}
         self.is_tied = False
-        self.watched: set[Tensor] = set()
+        # Their hooks refer to this object, and Python cannot collect a cycle through such a hook.
+        self.watched = WeakIdKeyDictionary()
         self.totals: dict[str, Tensor] = {}
         self.in_flight: collections.deque[tuple[str, Tensor]] = collections.deque()
 
@@ -115,7 +117,7 @@ class GradientSums:
             if weight.requires_grad and weight not in self.watched and not is_under_fsdp(weight):
                 take = functools.partial(self._take_from, prefix + name)
                 weight.register_post_accumulate_grad_hook(take)
-                self.watched.add(weight)
+                self.watched[weight] = True
         return forward(*args)
 
     def _tied_output(

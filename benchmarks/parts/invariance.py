@@ -1,7 +1,7 @@
 """Counts what debug.layout_invariant costs the shipped jobs, on one rank of eight on the dry GPU.
 
-Each job runs as its file has it, with the least added recomputation with which it is planned to
-fit an H100, a replayed step included. docs/performance.md has the table. Run it as:
+Each job runs as its file has it, or with the recomputation that start-up would advise for it to fit
+an H100, a replayed step included. docs/performance.md has the table. Run it as:
 
   scripts/dry_gpu.sh python -m benchmarks invariance
 """
@@ -79,8 +79,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         "--microbatches",
         nargs="+",
         type=positive,
-        default=[1, 2],
-        help="on each rank (default: 1 2)",
+        default=[1],
+        help="on each rank (default: 1)",
     )
     args, overrides = parser.parse_known_args(words)
     if not on_dry_gpu():

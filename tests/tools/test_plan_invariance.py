@@ -100,11 +100,11 @@ def test_start_up_refuses_with_flags_that_fit(monkeypatch):
         MODE,
     )
     peak = plan_of(load_config(None, words), 1).peak_tensor_bytes
-    monkeypatch.setattr(startup, "total_memory", lambda device: int(0.99 * peak))
+    monkeypatch.setattr(startup, "total_memory", lambda device: int(0.9 * peak))
     with pytest.raises(UserError) as refusal:
         startup.check_step_fits(job_on(CARDS["h100"], load_config(None, words), 1), RankInfo())
     flags = re.search("With the same bits, it fits with (.*)", str(refusal.value))[1].split()
-    assert plan(1, *words, *flags, f"--memory-gib={0.99 * peak / GIB}")["fits"]
+    assert plan(1, *words, *flags, f"--memory-gib={0.9 * peak / GIB}")["fits"]
 
 
 def test_a_remedy_that_changes_the_bits_says_so():

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from titanlite import torch_private
 from titanlite.nn.context import ForwardContext
@@ -38,7 +39,8 @@ class GradientSums:
         self.rows = {name: row for row, name in enumerate(names)}
         self.weights: dict[str, Any] = {}
         self.is_tied = False
-        self.watched: set[Tensor] = set()
+        # Their hooks refer to this object, and Python cannot collect a cycle through such a hook.
+        self.watched = WeakIdKeyDictionary()
         self.totals: dict[str, Tensor] = {}
         self.held: list[tuple[str, Tensor]] = []
         """The terms of the module whose backward is running."""
@@ -116,7 +118,7 @@ class GradientSums:
             if weight.requires_grad and weight not in self.watched and not is_under_fsdp(weight):
                 take = functools.partial(self._take_from, prefix + name)
                 weight.register_post_accumulate_grad_hook(take)
-                self.watched.add(weight)
+                self.watched[weight] = True
         out = forward(*args)
         if out.requires_grad:
             out.register_hook(self._start_backward)

@@ -15,6 +15,7 @@ from tests.support.binaries import (
     ROW_KERNELS,
     SCORE_KERNELS,
     build,
+    exact_sum_launches,
     launches,
     quantizing_launches,
 )
@@ -104,6 +105,18 @@ def test_the_quantising_kernels_build_for_the_cards_that_have_8_bits(arch, recip
             assert "ld.global.b16" not in binary.ptx
             # Only MXFP8's scales are single bytes.
             assert recipe == "mxfp8" or "st.global.b8" not in binary.ptx
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_exact_sums_build_and_move_16_bytes_at_a_time(dtype, arch):
+    add, read = (build(call, arch) for call in exact_sum_launches(arch, dtype))
+    # Only the two faults and a block's ten digits are stored one by one.
+    for binary, singles in ((add, ["st.global.b32"] * 2), (read, ["st.global.b64"] * 10)):
+        assert_fits(binary, arch)
+        moves = re.findall(r"\b(?:ld|st)\.global\S*", binary.ptx)
+        assert [each for each in moves if not each.endswith(("v4.b32", "v2.b64"))] == singles
 
 
 @pytest.mark.parametrize("kernel", ["up", "down", "back", "w2_gradient"])

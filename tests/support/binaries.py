@@ -18,7 +18,7 @@ from titanlite.ops.adam import AdamStep, Moments
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.quantized import alignment
-from titanlite.ops.triton import adam, attention, launch
+from titanlite.ops.triton import adam, attention, exact_sums, launch
 from titanlite.ops.triton.choose import choose_experts
 from titanlite.ops.triton.experts import TritonMatmuls
 from titanlite.ops.triton.loss import cross_entropy
@@ -137,6 +137,23 @@ def _run_every_kernel(shape, dtype, tokens, seen):
     choose_experts(empty(tokens, experts, dtype=torch.float32), shape.top_k, *groups)
     names = [*ROW_KERNELS, *SCORE_KERNELS, "choose"]
     return found | dict(zip(names, seen[-len(names) :], strict=True))
+
+
+def exact_sum_launches(arch, dtype, count=2**24):
+    """The launches that add eight terms to a shard's sums, and that read the sums."""
+    seen = []
+
+    def record(kernel, grid, arguments, constants):
+        seen.append((kernel, arguments, constants))
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    total, faults = empty(count, dtype=torch.int64), empty(2, dtype=torch.float32)
+    with mock.patch.multiple(launch, run=record, architecture=lambda _: arch):
+        exact_sums.add_terms(total, empty(8, count), 1.0, faults)
+        exact_sums.read_total(total, empty(count))
+    return seen
 
 
 def quantizing_launches(shape, arch, recipe, tokens=8192):

@@ -6,47 +6,57 @@ from torch import Tensor
 
 from titanlite.ops import exact_sums
 from titanlite.ops.triton import launch
+from titanlite.ops.triton.loops import loaded_range
 
 ADD_BLOCK = 1024
 UNIT = tl.constexpr(exact_sums.UNIT)
 LIMB_BITS, LOW_BITS = tl.constexpr(exact_sums.LIMB_BITS), tl.constexpr(exact_sums.LOW_BITS)
+LIMB_MASK, LOW_MASK = (
+    tl.constexpr(2**exact_sums.LIMB_BITS - 1),
+    tl.constexpr(2**exact_sums.LOW_BITS - 1),
+)
 NOT_FINITE, TOO_LARGE = tl.constexpr(exact_sums.NOT_FINITE), tl.constexpr(exact_sums.TOO_LARGE)
 FIRST_WHOLE = tl.constexpr(2.0**23)
 """Every fp32 from here on is a whole number."""
 
 
-@triton.jit
+# One binary serves any number of ranks, so the start-up check runs the one that trains.
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["faults"])
 def add_kernel(
     total: tl.tensor,
     terms: tl.tensor,
     faults: tl.tensor,
+    rows: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
-    TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
     units = tl.load(total + at, mask=inside, other=0)
-    found = tl.zeros((BLOCK,), tl.int32)
+    largest = tl.zeros((BLOCK,), tl.float32)
+    not_finite = tl.zeros((BLOCK,), tl.int32)
     row = terms + at
-    for _ in range(TERMS):
+    for _ in loaded_range(0, rows, 1):
         value = tl.load(row, mask=inside, other=0.0).to(tl.float32)
         row += count
-        is_exact, is_finite = tl.abs(value) < limit, tl.abs(value) < float("inf")
-        found |= tl.where(is_exact, 0, tl.where(is_finite, 1 << TOO_LARGE, 1 << NOT_FINITE))
-        size = tl.where(is_exact, tl.abs(value), 0.0) * (1 / UNIT)
+        size = tl.abs(value)
+        is_finite = size < float("inf")
+        not_finite = tl.where(is_finite, not_finite, 1)
+        largest = tl.maximum(largest, tl.where(is_finite, size, 0.0))
+        size = tl.where(size < limit, size, 0.0) * (1 / UNIT)
         whole = tl.where(size < FIRST_WHOLE, size + FIRST_WHOLE - FIRST_WHOLE, size)
         units += tl.where(value < 0, -whole, whole).to(tl.int64)
     tl.store(total + at, units, mask=inside)
-    for fault in tl.static_range(2):  # Programs that store here at once all store the same value.
-        tl.store(faults + fault, 1.0, mask=tl.max(found & (1 << fault), 0) > 0)
+    # Programs that store here at once all store the same value.
+    tl.store(faults + NOT_FINITE, 1.0, mask=tl.max(not_finite, 0) > 0)
+    tl.store(faults + TOO_LARGE, 1.0, mask=tl.max(largest, 0) >= limit)
 
 
 @triton.jit
 def _store_digits(digits: tl.tensor, products: tl.tensor):
     block_sum = tl.sum(products, 0)
-    tl.store(digits, block_sum & ((1 << LOW_BITS) - 1))
+    tl.store(digits, block_sum & LOW_MASK)
     tl.store(digits + 1, block_sum >> LOW_BITS)
 
 
@@ -63,8 +73,8 @@ def read_kernel(
     at = block * BLOCK + tl.arange(0, BLOCK)
     units = tl.load(total + at, mask=at < count, other=0)
     tl.store(gradient + at, units.to(tl.float32) * UNIT, mask=at < count)
-    size, limb = tl.abs(units), (1 << LIMB_BITS) - 1
-    a, b, c = size & limb, (size >> LIMB_BITS) & limb, size >> (2 * LIMB_BITS)
+    size = tl.abs(units)
+    a, b, c = size & LIMB_MASK, (size >> LIMB_BITS) & LIMB_MASK, size >> LIMB_BITS >> LIMB_BITS
     digits += block * DIGITS
     _store_digits(digits, a * a)
     _store_digits(digits + 2, 2 * a * b)
@@ -74,9 +84,8 @@ def read_kernel(
 
 
 def add_terms(total: Tensor, terms: Tensor, limit: float, faults: Tensor) -> None:
-    arguments = total, terms.contiguous(), faults, len(total), limit
-    constants = {"TERMS": len(terms), "BLOCK": ADD_BLOCK}
-    launch.run(add_kernel, (triton.cdiv(len(total), ADD_BLOCK),), arguments, constants)
+    arguments = total, terms.contiguous(), faults, len(terms), len(total), limit
+    launch.run(add_kernel, (triton.cdiv(len(total), ADD_BLOCK),), arguments, {"BLOCK": ADD_BLOCK})
 
 
 def read_total(total: Tensor, gradient: Tensor) -> Tensor:

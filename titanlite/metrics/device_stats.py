@@ -45,8 +45,8 @@ class StatsCollector:
         host = torch.zeros(size, dtype=torch.float64, pin_memory=loss.is_cuda)
         host[world.rank] = torch.tensor(list(notes.values()), dtype=torch.float64)
 
-        gradients = self._gradients()
-        squares, checksums = self._squares(gradients), self._checksums(gradients)
+        gradients, zero = self._gradients(), torch.zeros((), device=self.weights_device)
+        squares, checksums = self._squares(gradients, zero), self._checksums(gradients, zero)
         parts = {
             "losses": losses,
             "squares": squares.to(device, non_blocking=True),
@@ -127,16 +127,16 @@ class StatsCollector:
         # A list of two dtypes would take a launch for each tensor.
         return dict(sorted(gradients.items(), key=lambda item: item[1].itemsize))
 
-    def _squares(self, gradients: dict[str, Tensor]) -> Tensor:
+    def _squares(self, gradients: dict[str, Tensor], zero: Tensor) -> Tensor:
         norms: list[Tensor] = []
         for _, alike in itertools.groupby(gradients.values(), key=lambda each: each.itemsize):
             norms += torch_private.foreach_norm(list(alike), 2, dtype=torch.float32)
         by_name = dict(zip(gradients, norms, strict=True))
-        return self._in_order(by_name, torch.float32).double().square()
+        return self._in_order(by_name, zero).double().square()
 
-    def _checksums(self, gradients: dict[str, Tensor]) -> Tensor:
+    def _checksums(self, gradients: dict[str, Tensor], zero: Tensor) -> Tensor:
         if not self.with_checksums:
-            return torch.zeros(0, device=self.weights_device)
+            return zero.new_zeros(0)
         # Integer sums wrap around, and any order gives the same one.
         sums = {
             name: each.view(torch.int32 if each.itemsize == 4 else torch.int16).sum(
@@ -144,10 +144,9 @@ class StatsCollector:
             )
             for name, each in gradients.items()
         }
-        return self._in_order(sums, torch.int32)
+        return self._in_order(sums, zero.int())
 
-    def _in_order(self, values: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
-        zero = torch.zeros((), dtype=dtype, device=self.weights_device)
+    def _in_order(self, values: dict[str, Tensor], zero: Tensor) -> Tensor:
         return torch.stack([values.get(name, zero) for name in self.names])
 
 

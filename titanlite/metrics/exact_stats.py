@@ -54,7 +54,7 @@ class ExactStatsCollector(StatsCollector):
         losses[self.world.data_rank] = digits
         return losses.flatten(0, 1)
 
-    def _squares(self, gradients: dict[str, Tensor]) -> Tensor:
+    def _squares(self, gradients: dict[str, Tensor], zero: Tensor) -> Tensor:
         return torch.cat([self.sums.squares.double(), self.sums.faults.double()], 1)
 
     def _layer_sums(self, outputs: Sequence[Outputs], like: Tensor) -> dict[str, Tensor]:

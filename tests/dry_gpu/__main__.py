@@ -22,6 +22,7 @@ def parse() -> argparse.Namespace:
     add("--card", choices=CARDS, default="h100", help="default: h100")
     add("--cards", type=int, default=1, metavar="N", help="on the node (default: 1)")
     add("--values", action="store_true", help="compute every result, on the CPU")
+    add("--shuffle-sums", action="store_true", help="have NCCL add the ranks' parts in any order")
     add("--old-driver", action="store_true", help="have cards that this PyTorch cannot use")
     watch = parser.add_mutually_exclusive_group().add_argument
     watch("--count", type=Path, metavar="RUN", help="count rank 0's steps into RUN/dry_steps.jsonl")
@@ -32,6 +33,8 @@ def parse() -> argparse.Namespace:
         parser.error("name a command to run, such as ./run_train.sh.")
     if args.cards < 1:
         parser.error("--cards should be at least 1.")
+    if args.shuffle_sums and not args.values:
+        parser.error("--shuffle-sums needs --values, without which nothing is added.")
     return args
 
 
@@ -55,6 +58,7 @@ def environment(args: argparse.Namespace, library: Path, scratch: Path) -> dict[
         "DRY_GPU_CARDS": args.cards,
         "DRY_GPU_MAIL": scratch,
         "DRY_GPU_VALUES": 1 if args.values else None,
+        "DRY_GPU_SHUFFLE_SUMS": 1 if args.shuffle_sums else None,
         "DRY_GPU_OLD_DRIVER": 1 if args.old_driver else None,
         "DRY_GPU_RUN": args.count and args.count.resolve(),
         "DRY_GPU_TRACES": scratch if args.check_streams else None,

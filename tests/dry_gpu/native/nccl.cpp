@@ -9,6 +9,7 @@
 #include <fstream>
 #include <functional>
 #include <map>
+#include <random>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,6 +26,7 @@ struct Communicator {
   int ranks, rank;
   UniqueId id;
   std::map<int, long> sent, received;  // Messages so far, by peer.
+  unsigned reductions = 0;
 };
 
 // As nccl.h numbers them.
@@ -32,6 +34,7 @@ enum Type { INT8, UINT8, INT32, UINT32, INT64, UINT64, HALF, FLOAT, DOUBLE, BFLO
 enum Operation { CONCATENATE = -1, SUM, PRODUCT, MAX, MIN, AVERAGE, SCALED_SUM };
 const int ITEM_BYTES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
 const int PATIENCE_MS = 240000;
+const int ITEMS_IN_ONE_ORDER = 16;  // A ring, too, starts each chunk of a tensor at another rank.
 
 thread_local int group_depth = 0;
 thread_local std::vector<std::function<void()>> deferred;
@@ -98,12 +101,24 @@ template <class T> T combine(T a, T b, int operation) {
   }
 }
 
+// All ranks draw the same numbers, so that they agree on a result. The id is new in each run.
+std::mt19937 next_generator(Communicator *comm) {
+  std::vector<unsigned> words(comm->id.text, comm->id.text + strlen(comm->id.text));
+  words.push_back(comm->reductions++);
+  std::seed_seq seed(words.begin(), words.end());
+  return std::mt19937(seed);
+}
+
 template <class T> void reduce_as(Communicator *comm, T *to, size_t count, int operation) {
-  std::vector<T> part(count);
-  fetch(comm, 0, to, count * sizeof(T));
-  for (int peer = 1; peer < comm->ranks; peer++) {
-    fetch(comm, peer, part.data(), count * sizeof(T));
-    for (size_t i = 0; i < count; i++) to[i] = combine(to[i], part[i], operation);
+  std::vector<std::vector<T>> parts(comm->ranks, std::vector<T>(count));
+  for (int peer = 0; peer < comm->ranks; peer++)
+    fetch(comm, peer, parts[peer].data(), count * sizeof(T));
+  bool shuffles = getenv("DRY_GPU_SHUFFLE_SUMS");
+  std::mt19937 generator = next_generator(comm);
+  for (size_t i = 0; i < count; i++) {
+    if (shuffles && i % ITEMS_IN_ONE_ORDER == 0) std::shuffle(parts.begin(), parts.end(), generator);
+    to[i] = parts[0][i];
+    for (int next = 1; next < comm->ranks; next++) to[i] = combine(to[i], parts[next][i], operation);
   }
   for (size_t i = 0; i < count && operation == AVERAGE; i++) to[i] = T(to[i] / comm->ranks);
   for (size_t i = 0; i < count && operation == SCALED_SUM; i++) to[i] = T(to[i] * sum_scale);

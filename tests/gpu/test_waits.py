@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.dry_gpu import trace
+from tests.support import invariant
 from tests.support.first_rank import first_rank, overloaded
 from tests.support.jobs import FAMILIES, flags
 from tests.support.layouts import words
@@ -51,6 +52,22 @@ def test_accumulating_with_weights_and_gradients_kept_gathers_and_reduces_once()
     once, accumulated = calls(), calls("--training.local_batch_size=1")
     assert accumulated == once
     assert once[0] == 1 and {"all_gather", "reduce_scatter"} <= {call for call, _ in once[1]}
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "names"),
+    [
+        ("gpt_oss", 1, ""),
+        ("llama3", 3, "tied"),
+        ("gpt_oss", 4, "replicate expert op"),
+        ("deepseek_v3", 4, "expert tensor lora"),
+    ],
+)
+def test_layout_invariance_adds_no_wait(family, ranks, names):
+    rows = f"--training.global_batch_size={4 * ranks}"
+    lines = second_step(invariant.words(family, names, invariant.MODE, rows), ranks)
+    assert {"add_kernel", "read_kernel"} < {line[2] for line in lines if line[0] == "launch"}
+    assert waits(lines) == 1
 
 
 def test_the_triton_experts_add_no_wait():

@@ -27,6 +27,13 @@ def on_dry_gpu(options, *command, status=0, **variables):
     return done.stdout
 
 
+def train_in_turn(options, jobs):
+    """Run each of `jobs`, which is a number of ranks and the words of a command."""
+    command = "python", "-m", "tests.support.on_cards", json.dumps(jobs)
+    # Otherwise PyTorch 2.11 asks CUDA for its cards during the imports, and cannot fork.
+    return on_dry_gpu(options, *command, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+
+
 def record(run):
     return json.loads((run / "run.json").read_text())
 

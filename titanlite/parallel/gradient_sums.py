@@ -80,9 +80,8 @@ class GradientSums:
     def take(self, name: str, term: Tensor) -> None:
         if _shards(self.weights[name].device_mesh) == 1:
             self._add(name, term.flatten())
-        elif (
-            EXPERTS in name
-        ):  # There is one for each source, too much to hold, and in a fixed order.
+        elif EXPERTS in name:
+            # These come in a fixed order, and with one for each source there are too many to hold.
             self.experts_in_flight.append((name, self._start_sending(name, term)))
             self._add_arrived(self.experts_in_flight, leave=2)
         else:

@@ -17,6 +17,7 @@ LAYOUT = (
 ARITHMETIC = (
     *("parallelism.tensor_", "parallelism.context_", "run.layout.tensor", "run.layout.context"),
     *("run.microbatch", "run.device", "run.versions.", "kernels.", "run.kernels."),
+    "training.enable_cpu_offload",
 )
 NAMES_OF_DATA = ("training.dataset", "training.dataset_path")
 
@@ -60,7 +61,7 @@ class Differences:
         elif self.invariant and arithmetic:
             yield (
                 f"{MODE} does not cover {', '.join(arithmetic)}. The tensor and context degrees, the "
-                "microbatch, the kernels, the card and the versions change the arithmetic, and must match."
+                "microbatch, offloading, the kernels, the card and the versions change the arithmetic, and must match."
             )
         elif not self.invariant and any(k.startswith("run.layout.") for k in self.others):
             yield f"Other layouts add in other orders. Use --rtol, or run both with --{MODE}."

@@ -29,6 +29,7 @@ def arithmetic(job: Job) -> dict[str, Any] | None:
         "the microbatch": job.batching.microbatch,
         "parallelism.tensor_parallel_degree": job.layout.tensor,
         "parallelism.context_parallel_degree": job.layout.context,
+        "training.enable_cpu_offload": job.offloads,
         "titanlite": __version__,
         "PyTorch": str(torch.__version__),
     }

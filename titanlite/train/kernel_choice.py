@@ -60,7 +60,7 @@ def with_chosen_kernels(job: Job, world: World, earlier: Mapping[str, Any] | Non
         elif named == "auto" and len(rivals) > 1 and not config.debug.deterministic:
             times[op] = measured_times(op, rivals, job, world)
             names = fastest_first(names, times[op])
-        kernels = _first_that_passes(op, list(_attempts(op, names, kernels)), problem, world)
+        kernels = _first_that_passes(op, list(_attempts(op, names, kernels)), problem, job, world)
         if kept.get(op, chosen := getattr(kernels, op)) != chosen:
             log.warning(
                 f"This run used {kept[op]} for {op}, and goes on with {chosen}. Its results will "
@@ -165,6 +165,7 @@ def _first_that_passes(
     op: str,
     attempts: list[tuple[str, Kernels]],
     problem: Callable[[str, Kernels], str | None],
+    job: Job,
     world: World,
 ) -> Kernels:
     for index, (name, kernels) in enumerate(attempts):
@@ -186,6 +187,8 @@ def _first_that_passes(
     remedy = f'kernels.{key_of(op)} = "{reference}" goes on with plain PyTorch, many times slower.'
     if op == "experts" and all(name != "triton" for name, _ in attempts):
         remedy = "There are others if lora.targets and model.converters leave the experts out."
+    elif op == "experts" and job.config.debug.layout_invariant:
+        remedy = f"Without debug.layout_invariant, {remedy}"
     raise UserError(
         f"{failure}\nThis job has no other fast one. Please report `titanlite doctor`'s table. "
         f"{remedy}"

@@ -61,7 +61,8 @@ class Differences:
         elif self.invariant and arithmetic:
             yield (
                 f"{MODE} does not cover {', '.join(arithmetic)}. The tensor and context degrees, the "
-                "microbatch, offloading, the kernels, the card and the versions change the arithmetic, and must match."
+                "microbatch, offloading, the kernels, the card and the versions change the "
+                "arithmetic, and must match."
             )
         elif not self.invariant and any(k.startswith("run.layout.") for k in self.others):
             yield f"Other layouts add in other orders. Use --rtol, or run both with --{MODE}."

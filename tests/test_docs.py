@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 
 import pytest
 
@@ -49,7 +50,9 @@ def test_the_readmes_tour_runs_as_written(tmp_path):
 @each_page
 def test_commands_that_need_a_cluster_at_least_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for line in "".join(shell_blocks(page.read_text())).replace("\\\n", " ").splitlines():
+    script = "".join(shell_blocks(page.read_text())).replace("\\\n", " ")
+    variables = dict(re.findall(r'^(\w+)="(.*)"$', script, re.M))
+    for line in Template(script).safe_substitute(variables).splitlines():
         if part := re.search(r"python -m benchmarks (\w+)", line):
             assert part[1] in PARTS, line
         if not re.match(r"(\w+=\S+ +)*(titanlite|\./run_train\.sh|scripts/)", line):

@@ -144,6 +144,7 @@ KEYS = {
     "debug.seed": Changes(2, losses),
     "debug.deterministic": Changes(False, lambda run: set(run.forwards)),
     "debug.deterministic_warn_only": Changes(True, lambda run: set(run.forwards)),
+    "debug.layout_invariant": "tests/train/test_invariant_runs.py",
     "debug.moe_force_load_balance": Changes(True, losses),
 }
 

@@ -21,6 +21,7 @@ from torch.utils import _python_dispatch
 # Kernels
 
 aten = torch.ops.aten
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm

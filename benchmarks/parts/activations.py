@@ -28,7 +28,7 @@ DEGREES = ((1, 1), (2, 1), (8, 1), (1, 2), (1, 8), (2, 4))
 
 def kept_bytes(state: TrainState, rows: int, seq_len: int) -> int:
     part = to_microbatch(np.zeros((rows, seq_len + 1), np.int64), None)
-    arguments = inputs(state, part, Batch([part], rows, rows * seq_len), exact_dispatch=False)
+    arguments = inputs(state, part, Batch([part], rows, rows * seq_len))
     before = torch.cuda.memory_allocated()
     loss = state.model(*arguments)
     kept = torch.cuda.memory_allocated() - before

@@ -1,72 +1,79 @@
 """Counts the bytes that expert parallelism sends for a token in one layer.
 
 It counts the forward pass, out and home, in bf16, leaving out the rows that stay on their rank.
-Backward sends as much again. Routing is even: the real router chooses from random scores.
-docs/parallelism.md has the table.
+Backward sends as much again. Routing is even: the real router chooses from random scores. Nodes have
+eight ranks. docs/parallelism.md has the table.
 """
 
 import argparse
-import math
-from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from benchmarks import ROOT
 from benchmarks.markdown import Row, print_rows
 from titanlite import load_config
-from titanlite.config.schema import Parallelism
+from titanlite.config.schema import Config
 from titanlite.models import resolve
 from titanlite.nn.config import ModelConfig
 from titanlite.ops.experts.routing import choose_experts
-from titanlite.parallel.expert_parallel import AllToAllDispatcher, visit_chance
+from titanlite.parallel.experts.capacities import Capacities
+from titanlite.parallel.experts.sizes import SENT, Routes, routes_of
 
 CONFIGS = ("deepseek_v3_16b", "gpt_oss_120b", "deepseek_v3_671b")
-DEGREES = (4, 8, 32)
+DEGREES = (8, 32)
+RANKS_PER_NODE = 8
+MEASURED_PADDING = 0.25
+"""What `python -m benchmarks routing` finds for the DeepSeek shape, rounded up."""
 
 
-def bytes_per_token(shape: ModelConfig, tokens: int, peers: int, factor: float) -> dict[str, float]:
-    scores = torch.rand(tokens, shape.num_experts, generator=torch.Generator().manual_seed(0))
+def visit_share(shape: ModelConfig, places: int) -> float:
+    """Return the share of the tokens that go to each of that many ranks or nodes."""
+    scores = torch.rand(2**14, shape.num_experts, generator=torch.Generator().manual_seed(0))
     groups = shape.num_expert_groups, shape.num_limited_groups, shape.group_top
-    experts = choose_experts(scores, shape.top_k, *groups)
-    local_experts = shape.num_experts // peers
-    visits = torch.zeros(tokens, peers).scatter_(1, experts // local_experts, 1.0).sum().item()
-    dispatcher = AllToAllDispatcher("", peers, 0, local_experts, visit_chance(shape, peers), factor)
-    room, _ = dispatcher.capacities(tokens, shape.top_k)
+    chosen = choose_experts(scores, shape.top_k, *groups) * places // shape.num_experts
+    return torch.zeros(len(scores), places).scatter_(1, chosen, 1.0).mean().item()
 
+
+def settled_room(routes: Routes, share: float) -> float:
+    """Return the rows for each place, per token, once the capacities have followed such loads."""
+    capacities, places = Capacities(routes, 1), routes.peers[0]
+    draws = np.random.default_rng(0).binomial(routes.tokens, share, (50, routes.ranks, places))
+    for sent in draws:
+        load = routes.room(1)
+        load[SENT, :places] = sent.max(0)
+        capacities.follow(load[None])
+    return capacities.tables[0, SENT, :places].mean() / routes.tokens
+
+
+def _row(config: Config, degree: int, padding: float) -> Row:
+    shape, tokens = resolve(config)[1], config.training.seq_len
+    routes = routes_of(shape, degree, degree // RANKS_PER_NODE, tokens, 1.5)
+    places = routes.peers[0]
+    share = visit_share(shape, places)
+    rooms = {
+        "No padding": share,
+        "Settled": settled_room(routes, share),
+        f"{padding:.0%} padding": min(1, share / (1 - padding)),  # No buffer exceeds all tokens.
+    }
     row = 2 * shape.dim * torch.bfloat16.itemsize
-    choices = 2 * shape.top_k * torch.float32.itemsize  # A token's scores and ids go with it.
-    leaving = (peers - 1) / peers
+    choices = shape.top_k * (torch.int64.itemsize + torch.float32.itemsize)
+    plain = (places - 1) / places * shape.top_k * row
     return {
-        "plain": leaving * shape.top_k * row,
-        "exact": leaving * visits / tokens * (row + choices),
-        "static": leaving * peers * room / tokens * (row + choices),
+        "Model": config.model.flavor,
+        "Degree": str(degree),
+        "Between": "ranks" if places == degree else "nodes",
+        "Plain, KiB": f"{plain / 1024:.1f}",
+        **{n: f"{(places - 1) * room * (row + choices) / plain:.3f}x" for n, room in rooms.items()},
     }
 
 
-def _rows(factor: float) -> Iterator[Row]:
-    for name in CONFIGS:
-        config = load_config(ROOT / "train_configs" / f"{name}.toml", [])
-        tokens = config.training.local_batch_size * config.training.seq_len
-        for degree in DEGREES:
-            sizes = bytes_per_token(resolve(config)[1], tokens, degree, factor)
-            plain, exact, static = (size / 1024 for size in sizes.values())
-            yield {
-                "Model": config.model.flavor,
-                "Degree": str(degree),
-                "Per expert, KiB": f"{plain:.1f}",
-                "`exact`, KiB": f"{exact:.1f} ({exact / plain:.2f}x)",
-                "`static`, KiB": f"{static:.1f} ({static / plain:.2f}x)",
-                "Of which padding": f"{1 - exact / static:.0%}",
-            }
-
-
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
-    default = Parallelism().expert_capacity_factor
-    parser.add_argument(
-        "--capacity-factor", type=float, default=default, help="default: %(default)s"
-    )
-    factor = parser.parse_args(words).capacity_factor
-    if not 0 < factor < math.inf:
-        parser.error(f"--capacity-factor {factor} should be a number above 0.")
-    print_rows(_rows(factor))
+    help = "its share of the rows (default: %(default)s)"
+    parser.add_argument("--padding", type=float, default=MEASURED_PADDING, help=help)
+    padding = parser.parse_args(words).padding
+    if not 0 <= padding < 1:
+        parser.error(f"--padding {padding} should be at least 0, and less than 1.")
+    configs = [load_config(ROOT / "train_configs" / f"{name}.toml", []) for name in CONFIGS]
+    print_rows(_row(config, degree, padding) for config in configs for degree in DEGREES)
     return 0

@@ -35,7 +35,7 @@ def cases(setup: Setup, selection: Selection) -> Cases:
 
 def bare_step(state: TrainState, batch: Batch, lr: float) -> None:
     for part in batch.microbatches:
-        state.model(*inputs(state, part, batch, exact_dispatch=False)).backward()
+        state.model(*inputs(state, part, batch)).backward()
     state.optimizer.step(lr, 1.0)
     state.optimizer.zero_grad()
 

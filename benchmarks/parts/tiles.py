@@ -24,8 +24,8 @@ from titanlite.nn.config import ModelConfig
 from titanlite.ops.backends import pytorch_kernels, triton_obstacle
 from titanlite.ops.experts.grouped import ExpertTiling, sort_pairs
 from titanlite.ops.experts.grouped_matmuls import GroupedMatmuls
-from titanlite.ops.experts.routed import Matmuls
 from titanlite.ops.experts.rows import TorchRows
+from titanlite.ops.experts.stages import Matmuls
 from titanlite.ops.triton import launch
 from titanlite.ops.triton.experts import TritonMatmuls
 

@@ -10,7 +10,7 @@ from titanlite import load_config
 from titanlite.data.loader import Batch, to_microbatch
 from titanlite.nn.block_config import MoEConfig, block_configs
 from titanlite.nn.config import ModelConfig
-from titanlite.nn.moe import Experts
+from titanlite.nn.experts import Experts
 from titanlite.ops.backends import Target, candidates, pytorch_kernels
 from titanlite.ops.devices import capability_of
 from titanlite.parallel.mesh import World

@@ -68,15 +68,17 @@ def test_other_compiled_layouts_peak_as_planned(name, ranks, changes):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3_16b", "gpt_oss_20b", "gpt_oss_120b"])
-def test_a_replayed_step_fits_and_never_waits_for_the_allocator(name):
+@pytest.mark.parametrize("load", [1.49, 3, 8])
+def test_any_load_stays_within_the_planned_bound_and_never_waits_for_the_allocator(name, load):
     config = load_config(path_of(name), ["--compile.no-enable"])
-    tokens = config.training.local_batch_size * config.training.seq_len
     with first_rank(config, hardware(path_of(name))[0]) as (state, step):
         step()
         torch.cuda.reset_accumulated_memory_stats()
-        with overloaded(state, tokens, load=2.5):
+        with overloaded(state, load):
             peak = peak_of(step)
-    print(f"\n{name}, replayed: peak {peak / GIB:.2f} GiB")
+    bound = plan_of(config, *hardware(path_of(name))).replay_peak_tensor_bytes
+    print(f"\n{name} at {load}: peak {peak / GIB:.2f} GiB, bound {bound / GIB:.2f}")
+    assert peak < 1.02 * bound
     assert torch.cuda.memory_stats()["num_alloc_retries"] == 0
 
 

@@ -45,8 +45,8 @@ def test_a_missing_wait_in_expert_dispatch_fails_the_job(tmp_path):
     script.write_text(
         "import sys\n"
         "from titanlite import cli\n"
-        "from titanlite.parallel import expert_parallel\n"
-        "expert_parallel.wait = lambda rows: rows\n"
+        "from titanlite.parallel.experts.lanes import Flight\n"
+        "Flight.wait = lambda flight: flight.arriving\n"
         "sys.exit(cli.main(['train', *sys.argv[1:]]))\n"
     )
     words = job(tmp_path / "run", "--parallelism.expert_parallel_degree=2", "--compile.no-enable")

@@ -106,12 +106,12 @@ def test_static_dispatch_adds_no_wait_in_671b_on_256_ranks_and_exact_one_a_layer
     ]
     lines = second_step(job, 256)
     assert waits(lines) == 1
-    # In each of two layers, tokens and their choices go out and back, and none is sent again.
+    # In each of two layers, both pieces go out and back in both passes, and none is sent again.
     sends = [line for line in lines if line[:2] == ["nccl", "send"] and int(line[2]) > 2**20]
-    assert len(sends) == 2 * 4 * 32
+    assert len(sends) == 2 * 2 * 4 * 32
     small = flags("qwen3", "--model.args.n_layers=3", "--parallelism.expert_parallel_degree=2")
     exact = [*small, "--parallelism.expert_dispatch=exact"]
-    with first_rank(load_config(None, exact), 2) as (state, step), overloaded(state, 64, 1):
+    with first_rank(load_config(None, exact), 2) as (state, step), overloaded(state, 1):
         step()
         assert waits([line.split() for line in trace.of(step)]) == 1 + 3
 
@@ -128,6 +128,6 @@ def test_a_read_planted_inside_a_custom_ops_backward_is_counted(read, monkeypatc
     from titanlite.ops.triton import rows as triton_rows
 
     original = triton_rows.sum_by_expert
-    planted = lambda rows, ends: (READS[read](ends), original(rows, ends))[1]  # noqa: E731
+    planted = lambda *given: (READS[read](given[1]), original(*given))[1]  # noqa: E731
     monkeypatch.setattr(triton_rows, "sum_by_expert", planted)
     assert waits(second_step(flags("gpt_oss", "--model.args.n_layers=1"))) == 2

@@ -69,14 +69,11 @@ def test_experts_match_the_reference_with_nan_in_all_padding(routing, workspace,
     assert not any(gradient[idle].any() for gradient in found[3:])
 
 
-@pytest.mark.parametrize(
-    ("routing", "saves_memory", "gathers"),
-    [("mostly_absent", False, 2), ("mostly_absent", True, 3), ("absent", False, 3)],
-)
-def test_the_input_is_sorted_once_if_that_takes_little_memory(routing, saves_memory, gathers):
+@pytest.mark.parametrize(("routing", "gathers"), [("mostly_absent", 2), ("absent", 3)])
+def test_the_input_is_sorted_once_if_that_takes_little_memory(routing, gathers):
     ids, capacity = ROUTINGS[routing]
     x, scores, *weights = inputs("cpu", ids)
-    options = {"kernels": Kernels(2**20, "", saves_memory=saves_memory), "capacity": capacity}
+    options = {"kernels": Kernels(2**20, ""), "capacity": capacity}
     with mock.patch.object(TorchRows, "gather", autospec=True, side_effect=TorchRows.gather):
         routed_experts(x, ids, scores, ExpertWeights(*weights), **options).sum().backward()
         assert TorchRows.gather.call_count == gathers

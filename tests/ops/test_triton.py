@@ -21,7 +21,7 @@ from tests.support.jobs import (
 from tests.support.operators import Trace
 from tests.support.runs import train
 from titanlite.ops.backends import Kernels
-from titanlite.ops.experts import routed
+from titanlite.ops.experts import stages
 from titanlite.ops.experts.grouped import sort_pairs
 from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
@@ -187,7 +187,7 @@ def test_offsets_past_two_to_the_31_are_right():
     ids = torch.zeros(tokens, 1, dtype=torch.int64, device="cuda")
     kernels, last = Kernels(2**30, "", "triton"), slice(-64, None)
     # A card runs all programs. The sort needs every one of its own, so PyTorch's stands in for it.
-    with only_last_programs(128), mock.patch.object(routed, "sort_of", lambda _: sort_pairs):
+    with only_last_programs(128), mock.patch.object(stages, "sort_of", lambda _: sort_pairs):
         out = routed_experts(x, ids, scores.detach(), ExpertWeights(w13, w2), kernels=kernels)
         expected = reference_experts(
             x[last].float(), ids[last], scores[last], w13.float(), w2.float(), None, None

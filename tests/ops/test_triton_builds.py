@@ -43,7 +43,7 @@ def pytest_generate_tests(metafunc):
     if "flavor" not in metafunc.fixturenames:
         return
     cases = []
-    for kernel in ATTENTION + MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS + ["choose"]:
+    for kernel in ATTENTION + MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS + ["choose", "spread"]:
         flavors = VOCABULARIES if "loss" in kernel else HEADS if kernel in ATTENTION else MOE
         for arch in SHARED_KIB:
             chosen = [flavors[len(cases) % len(flavors)]]
@@ -73,7 +73,7 @@ def test_the_kernel_builds_and_fits_the_card(kernel, arch, flavor):
         assert "st.global.v4" in binary.ptx
         sinks = kernel == "attention" and REAL[flavor].sinks
         assert len(re.findall(r"(ld|st)\.global\.b16", binary.ptx)) == sinks
-    elif kernel not in SCORE_KERNELS:  # Those look up single numbers.
+    elif kernel not in (*SCORE_KERNELS, "spread"):  # Those look up single numbers.
         assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", binary.ptx)
     if kernel in ("combine", *ROW_KERNELS) and kernel not in ("count", "place"):
         # Only the values of one per row, such as indices and scores, may move more narrowly.

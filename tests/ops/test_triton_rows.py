@@ -9,9 +9,11 @@ from tests.support.jobs import relative_gap
 from titanlite.ops.backends import Kernels
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.adapted import Adapters
-from titanlite.ops.experts.routed import ExpertWeights, routed_experts, sort_of
+from titanlite.ops.experts.routed import ExpertWeights, routed_experts
 from titanlite.ops.experts.routing import choose_experts
 from titanlite.ops.experts.rows import sum_present
+from titanlite.ops.experts.spread import Room, spread
+from titanlite.ops.experts.stages import sort_of
 from titanlite.ops.quant.formats import Precision
 from titanlite.ops.swiglu import reference_swiglu
 
@@ -63,6 +65,42 @@ def _sort(device, choices, capacity, align, training):
 )
 def test_the_sort_equals_pytorchs_over_several_chunks(choices, capacity, align, training, device):
     on_device(device, _sort, choices, capacity, align, training)
+
+
+def _spread_on_paper(device, backend):
+    # Two experts a peer. Peer 1 is this rank, and peer 2 has room for two of its three tokens.
+    ids = torch.tensor([[0, 1], [4, 2], [5, 0], [6, 4]], device=device)
+    scores = torch.arange(1.0, 9, device=device).view(4, 2)
+    room = Room(torch.tensor([1, 2, 1], device=device).int(), 2, 2, own=1, own_rows=2)
+    found = spread(ids, scores, 2, room, backend)
+    assert found.sources.tolist() == [0, 1, 2, 2, 1, 0]
+    assert found.ids.tolist() == [[0, 1], [0, 2], [2, 0], [1, 2], [2, 0], [2, 2]]
+    assert found.scores.tolist() == [[1, 2], [3, 0], [0, 6], [5, 0], [0, 4], [0, 0]]
+    assert found.slots.tolist() == [[0, 0], [1, 4], [3, 2], [0, 0]]
+    assert found.present.tolist() == [[True, False], [True, True], [True, True], [False, False]]
+    assert found.demand.tolist() == [[2, 1, 3], [4, 1, 4]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", ["grouped_mm", "triton"])
+def test_tokens_are_spread_over_the_peers_as_worked_out_on_paper(backend, device):
+    on_device(device, _spread_on_paper, backend)
+
+
+def _spread(device, pieces, own):
+    ids = random_ids(device, 1201, 3, list(range(13)))
+    sizes = [700, 150, 600]
+    shared = sum(size for peer, size in enumerate(sizes) if peer != own)
+    room = Room(torch.tensor(sizes, device=device).int(), shared, pieces, own, sum(sizes) - shared)
+    scores = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0)).to(device)
+    found, wanted = (spread(ids, scores, 4, room, backend) for backend in ("triton", "grouped_mm"))
+    assert all(map(torch.equal, found, wanted))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("pieces", "own"), [(1, -1), (1, 0), (2, -1)])
+def test_the_spread_equals_pytorchs_over_several_chunks(pieces, own, device):
+    on_device(device, _spread, pieces, own)
 
 
 def _choice(device, experts, *choice):

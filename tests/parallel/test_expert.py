@@ -4,7 +4,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests.support.jobs import (
     MOE_FAMILIES,
@@ -18,13 +17,10 @@ from tests.support.operators import Descending, StrictGroupedMm
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.models import resolve
-from titanlite.nn.context import ForwardContext
-from titanlite.ops.backends import Kernels
-from titanlite.parallel.exchange import collectives
-from titanlite.parallel.expert_parallel import AllToAllDispatcher, visit_chance
+from titanlite.parallel.collectives import ops
+from titanlite.parallel.experts.sizes import visit_chance
 from titanlite.train.step import forward_backward
 
-ALL_TO_ALL = collectives.all_to_all_single.default
 ACCUMULATE = "--training.local_batch_size=1"
 PENALTIES = ("--moe.aux_loss_coeff=0.1", "--moe.z_loss_coeff=0.1")
 
@@ -116,23 +112,18 @@ def test_padding_that_cuda_leaves_unwritten_reaches_no_gradient(exact):
 
 
 class Traffic(Descending):
-    """Records the all-to-alls, their waits and the matmuls with their weights' shapes."""
+    """Records the all-to-alls by their rows' width, and the exchanges of sizes."""
 
     def __init__(self):
         super().__init__()
-        self.events, self.travelling = [], {}
+        self.events = []
 
     def run(self, func, args, kwargs):
-        out = func(*args, **kwargs)
-        if func is ALL_TO_ALL:
-            kind = "sizes" if args[0].dtype == torch.int64 else args[0].shape[1]
-            self.travelling[out.data_ptr()] = kind
-            self.events.append(("send", kind))
-        elif func is collectives.wait_tensor.default and out.data_ptr() in self.travelling:
-            self.events.append(("wait", self.travelling.pop(out.data_ptr())))
-        elif func is torch.ops.aten.mm.default:
-            self.events.append(("mm", tuple(args[1].shape)))
-        return out
+        if func is torch.ops.c10d.alltoall_base_.default:
+            self.events.append(("send", args[1].shape[1]))
+        elif func is ops.all_gather_into_tensor.default and args[0].dtype == torch.int64:
+            self.events.append(("send", "sizes"))
+        return func(*args, **kwargs)
 
 
 def traffic(words):
@@ -167,61 +158,14 @@ def test_per_op_checkpointing_repeats_no_all_to_all(dispatch):
     def sends(mode):
         return [kind for event, kind in deepseek_traffic(dispatch, mode)[0] if event == "send"]
 
-    assert sends("none").count(32) == 2 * 4  # Out and home, forward and backward.
+    assert sends("none").count(32) == 2 * 2 * 4  # Two pieces, out and home, forward and backward.
     assert sends("op") == sends("experts") == sends("none")
     assert len(sends("full")) > len(sends("none"))
 
 
-@pytest.mark.parametrize("dispatch", ["static", "exact"])
-def test_shared_experts_compute_between_the_send_and_the_wait(dispatch):
-    events = deepseek_traffic(dispatch, "none")[0]
-    between = events[events.index(("send", 32)) : events.index(("wait", 32))]
-    assert [shape for event, shape in between if event == "mm"] == [(32, 2 * 16), (16, 32)]
-
-
-def dispatcher(factor):
-    """Four experts a rank, and a token on a given rank half of the time."""
-    return AllToAllDispatcher(
-        dist.group.WORLD.group_name, dist.get_world_size(), dist.get_rank(), 4, 0.5, factor
-    )
-
-
-def arrivals(ids, exact, factor=2.0):
-    """Token t of rank r is the number 10 r + t + 1. Returns the tokens that experts here get."""
-    x = torch.arange(1.0, len(ids) + 1)[:, None] + 10 * dist.get_rank()
-    ids = torch.tensor(ids)
-    context = ForwardContext(Kernels(0, ""), exact_dispatch=exact)
-    got = dispatcher(factor).dispatch(x, ids, torch.ones(ids.shape), context).wait()
-    overflow = context.outputs.stats["overflow"]
-    return got.x[(got.ids < 4).any(1), 0].tolist(), len(got.x), bool(overflow)
-
-
-@pytest.mark.parametrize(("exact", "rows"), [(True, [4, 4]), (False, [6, 6])])
-def test_a_token_crosses_to_a_rank_once_however_many_of_its_experts_live_there(exact, rows):
-    got = on_ranks(2, arrivals, [[0, 1, 2], [3, 4, 5], [5, 6, 7]], exact)
-    assert got == [([1, 2, 11, 12], rows[0], False), ([2, 3, 12, 13], rows[1], False)]
-
-
-@pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize(
-    ("ids", "overflows"),
-    [
-        ([[0, 1], [2, 3], [4, 5], [6, 7]], False),  # Exactly full: 2 rows a peer, 8 pairs a rank.
-        ([[0, 4], [1, 5], [2, 6], [3, 7]], True),  # The pairs fit, and the rows do not.
-    ],
-)
-def test_too_many_rows_raise_the_flag(ids, overflows, exact):
-    assert [got[2] for got in on_ranks(2, arrivals, ids, exact, 1.0)] == [overflows] * 2
-
-
-@pytest.mark.parametrize("exact", [False, True])
-def test_too_many_pairs_raise_the_flag_although_the_rows_fit(exact):
-    assert [got[2] for got in on_ranks(2, arrivals, [[0, 1], [2, 3]], exact, 1.5)] == [True, False]
-
-
 @pytest.mark.parametrize(
     ("flavor", "peers", "within"),  # With groups of experts, it is an estimate.
-    [("16B", 4, 0.01), ("16B", 32, 0.01), ("671B", 4, 0.2), ("671B", 8, 0.1), ("671B", 32, 0.1)],
+    [("16B", 4, 0.01), ("16B", 32, 0.01), ("671B", 4, 0.1), ("671B", 8, 0.1), ("671B", 32, 0.1)],
 )
 def test_the_expected_load_is_near_what_random_scores_give(flavor, peers, within):
     words = ["--model.name=deepseek_v3", f"--model.flavor={flavor}"]
@@ -235,21 +179,3 @@ def test_the_expected_load_is_near_what_random_scores_give(flavor, peers, within
     )
     seen = torch.zeros(4096, peers).scatter_(1, ranks, 1.0).mean().item()
     assert visit_chance(shape, peers) == pytest.approx(seen, rel=within)
-
-
-def compiled_and_eager_gradients():
-    def layer(x, ids, scores):
-        sent = way.dispatch(x, ids, scores, ForwardContext(Kernels(0, "")))
-        got = sent.wait()
-        return sent.combine(got.x * (got.scores * (got.ids < 4)).sum(1, keepdim=True))
-
-    torch.manual_seed(dist.get_rank())
-    way, ids = dispatcher(2.0), torch.rand(6, 8).topk(2).indices
-    x, scores = torch.rand(6, 8, requires_grad=True), torch.rand(6, 2, requires_grad=True)
-    ways = torch.compile(layer, fullgraph=True, backend="aot_eager"), layer
-    return [torch.autograd.grad(f(x, ids, scores).square().sum(), (x, scores)) for f in ways]
-
-
-def test_static_dispatch_compiles_as_one_graph():
-    for compiled, eager in on_ranks(2, compiled_and_eager_gradients):
-        torch.testing.assert_close(compiled, eager)

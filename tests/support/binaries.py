@@ -18,6 +18,7 @@ from titanlite.ops.adam import AdamStep, Moments
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.quantized import alignment
+from titanlite.ops.experts.spread import Room
 from titanlite.ops.triton import adam, attention, exact_sums, launch
 from titanlite.ops.triton.choose import choose_experts
 from titanlite.ops.triton.experts import TritonMatmuls
@@ -25,6 +26,7 @@ from titanlite.ops.triton.loss import cross_entropy
 from titanlite.ops.triton.quantized_experts import FusedQuantizedMatmuls
 from titanlite.ops.triton.rows import TritonRows, sum_present
 from titanlite.ops.triton.sort import sort_pairs
+from titanlite.ops.triton.spread import spread
 
 ROW_KERNELS = [
     "count",
@@ -135,7 +137,9 @@ def _run_every_kernel(shape, dtype, tokens, seen):
     rows.score_gradient(scores.flatten(), empty(tokens, experts) if shape.moe_bias else None)
     groups = shape.num_expert_groups, shape.num_limited_groups, shape.group_top
     choose_experts(empty(tokens, experts, dtype=torch.float32), shape.top_k, *groups)
-    names = [*ROW_KERNELS, *SCORE_KERNELS, "choose"]
+    room = Room(empty(8, dtype=torch.int32), tokens, 2)
+    spread(empty(tokens, shape.top_k, dtype=torch.int64), scores, experts // 8, room)
+    names = [*ROW_KERNELS, *SCORE_KERNELS, "choose", "spread"]
     return found | dict(zip(names, seen[-len(names) :], strict=True))
 
 

@@ -62,7 +62,7 @@ def assert_tuned(run, said):
         assert (step["waits"], step["waits_to_free_memory"], step["graphs_compiled"]) == (1, 0, 0)
         assert any(name.startswith("triton:triton_") for name in step["moved_by"])
     # Every line is titanlite's own, or goes on with one, as the plan's do.
-    ours = r"\[titanlite\] |  [a-z]|It fits|A replayed step"
+    ours = r"\[titanlite\] |  [a-z]|It fits|The most uneven"
     assert [line for line in said.splitlines() if not re.match(ours, line)] == []
     warnings = [line for line in said.splitlines() if "WARNING" in line]
     assert [line for line in warnings if not re.search("schedule is cut|do nothing", line)] == []

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from tests.support.jobs import random_batch
 from titanlite.ops.devices import capability_of
-from titanlite.parallel import expert_parallel
+from titanlite.parallel.experts import loads
+from titanlite.parallel.experts.capacities import Capacities
 from titanlite.parallel.mesh import World
 from titanlite.runtime import allocator
 from titanlite.runtime.device import determinism, manual_gc
@@ -35,6 +36,8 @@ def first_rank(config, ranks, keeps=()):
         with (
             mock.patch.object(World, "new_patient_group"),
             mock.patch.object(World, "gather", lambda _, value: [value] * ranks),
+            # Loads read as zero here, so capacities stay at expert_capacity_factor.
+            mock.patch.object(Capacities, "follow", return_value=False),
             determinism(config.debug),
             manual_gc(),
         ):
@@ -55,18 +58,11 @@ def peak_of(step):
 
 
 @contextlib.contextmanager
-def overloaded(state, tokens, load):
-    """Steps use exact dispatch, and this rank's experts get `load` times their share in every layer."""
-    shape, peers = state.model.config, state.world.layout.expert
-    rows, pairs = expert_parallel.visit_chance(shape, peers) * tokens, tokens * shape.top_k / peers
-    sizes = torch.tensor([[rows, pairs], [min(tokens, load * rows), load * pairs]]).int()
-    exchange = expert_parallel.exchange_sizes
-
-    def exchange_these(*args):
-        return sizes[:, None].expand_as(exchange(*args))
-
+def overloaded(state, load):
+    """Steps use exact dispatch, and find `load` times an even load on every rank in every layer."""
+    table, read = state.job.routes.room(load), loads._exact_table
     with (
-        mock.patch.object(expert_parallel, "exchange_sizes", exchange_these),
-        mock.patch.object(state.dispatch, "always_exact", True),
+        mock.patch.object(loads, "_exact_table", lambda *given: read(*given) + table),
+        mock.patch.object(state.dispatch, "exact", True),
     ):
         yield

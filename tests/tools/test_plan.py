@@ -141,11 +141,31 @@ def test_traffic_is_split_by_parallelism_and_by_where_its_peers_are():
     assert across["replicate"] == pytest.approx(4 * PARAMETERS / 4, rel=0.01)
 
 
-def test_a_ring_leaves_a_node_once_and_an_all_to_all_for_each_peer_elsewhere():
-    found = plan(8, *SPARSE, "--parallelism.expert_parallel_degree=8", "--gpus-per-node=4")
+def test_a_ring_leaves_a_node_once_and_one_hop_for_each_peer_elsewhere():
+    one_hop = "--parallelism.expert_parallel_degree=8", "--parallelism.ranks_per_node=1"
+    found = plan(8, *SPARSE, *one_hop, "--gpus-per-node=4")
     within, across = found["sent_within_node"], found["sent_across_nodes"]
     assert across["expert"] / within["expert"] == pytest.approx(4 / 3, rel=1e-3)
     assert across["fsdp"] / within["fsdp"] == pytest.approx(1 / 3, rel=1e-3)
+
+
+def test_two_hops_send_a_token_to_the_other_node_once_and_in_8_bits_if_the_experts_are():
+    job = *SPARSE, "--parallelism.expert_parallel_degree=8", "--gpus-per-node=4"
+    job += (
+        "--parallelism.expert_capacity_factor=8",
+        "--model.args.n_layers=1",
+        "--model.args.dim=64",
+    )
+    job += (
+        "--training.seq_len=128",
+        "--training.local_batch_size=1",
+        "--training.global_batch_size=8",
+    )
+    ids, scores, wide, narrow = 2 * 8, 2 * 4, 64 * 2, 64 + 4
+    sent = plan(8, *job)["sent_across_nodes"]["expert"]
+    assert sent == 128 * (4 * wide + ids + 2 * scores)
+    sent = plan(8, *job, "--model.converters=quantize.grouped_mm.float8")["sent_across_nodes"]
+    assert sent["expert"] == 128 * (2 * wide + 2 * narrow + ids + 2 * scores)
 
 
 def test_the_cards_figures_decide_the_fit_and_the_bound():
@@ -292,9 +312,9 @@ def test_a_compiled_block_under_tensor_parallelism_is_planned_with_its_normed_in
         (
             "--compile.enable=None --parallelism.expert_parallel_degree=2 "
             "--parallelism.expert_dispatch=exact",
-            [],
+            ["model", "loss"],
             "grouped_triton",
-            "triton",
+            "torch",
         ),
     ],
 )
@@ -318,7 +338,7 @@ def test_a_job_that_fits_only_under_even_routing_is_told_so():
     even = plan(4, *job)
     room = f"--memory-gib={1.001 * (even['peak_tensor_bytes'] + even['allowance_bytes']) / GIB}"
     said = command("plan", *job, "--gpus=4", room).out
-    assert "It fits" in said and "one rank's experts, does not fit" in said
+    assert "It fits" in said and "uneven routing does not fit" in said
 
 
 @pytest.mark.slow

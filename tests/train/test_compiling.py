@@ -41,7 +41,7 @@ def default_on_a_gpu(words, trial, monkeypatch):
         ("--compile.backend=eager", None, ""),
         ("--compile.backend=eager", "no Python.h", "on rank 1: no Python.h"),
         ("--compile.backend=inducter", None, "Did you mean inductor?"),
-        (EXACT, None, '"exact" has shapes that change'),
+        (f"{EXACT} --compile.backend=eager", None, ""),
     ],
 )
 def test_a_gpu_job_is_compiled_or_says_why_not(words, trial, reason, monkeypatch):

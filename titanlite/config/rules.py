@@ -82,8 +82,6 @@ def conflicts(config: Config) -> Iterator[str]:
             yield f"model.converters has both float8 and mx for quantize.{part}. Remove one."
     if config.debug.layout_invariant:
         yield from _obstacles_to_invariance(config)
-    elif config.compile.enable and (conflict := compile_conflict(config)):
-        yield conflict
     profiling = config.profiling
     cycle = profiling.profiler_warmup + profiling.profiler_active
     if profiling.enable_profiling and profiling.profile_freq < cycle:
@@ -111,17 +109,6 @@ def _obstacles_to_invariance(config: Config) -> Iterator[str]:
             f'{cannot} quantize.grouped_mm.float8.recipe_name = "tensorwise", whose scale is shared '
             'by the experts of a rank. Set it to "rowwise".'
         )
-
-
-def compile_conflict(config: Config) -> str | None:
-    parallelism = config.parallelism
-    exact = parallelism.expert_dispatch == "exact" and parallelism.expert_parallel_degree > 1
-    if exact and "model" in config.compile.components:
-        return (
-            'parallelism.expert_dispatch = "exact" has shapes that change, so its blocks cannot be '
-            'compiled. Use "static", or compile.components = ["loss"].'
-        )
-    return None
 
 
 def idle_keys(config: Config, layers: int, moe_layers: int, on_gpu: bool, ranks: int) -> list[str]:
@@ -184,11 +171,15 @@ def idle_keys(config: Config, layers: int, moe_layers: int, on_gpu: bool, ranks:
         ),
         "experts are not split": (
             has_experts and config.parallelism.expert_parallel_degree == 1,
-            ["parallelism.expert_"],
+            ["parallelism.expert_", "parallelism.ranks_per_node"],
         ),
         "dispatch is exact": (
-            config.parallelism.expert_dispatch == "exact",
+            config.parallelism.expert_dispatch == "exact" and config.debug.layout_invariant,
             ["parallelism.expert_capacity_factor"],
+        ),
+        "debug.layout_invariant has a dispatch of its own": (
+            config.debug.layout_invariant,
+            ["parallelism.ranks_per_node"],
         ),
         "compile.enable is off": (
             not config.compile.enable,

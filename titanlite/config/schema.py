@@ -225,10 +225,14 @@ class Parallelism(Section):
     expert_parallel_degree: PositiveInt = 1
     """How many of the sharding ranks each layer's experts are split over."""
     expert_dispatch: Literal["static", "exact"] = "static"
-    """Static sends buffers of a fixed size and replays a step that overflows them. Exact reads the
-    sizes on the host once a layer. Neither drops a token."""
+    """Static sizes its buffers by the earlier steps' loads, and replays a step that overflows them.
+    Exact reads the sizes on the host once a layer. Neither drops a token."""
     expert_capacity_factor: PositiveFloat = 1.5
-    """The room in static dispatch's buffers, as a multiple of what even routing needs."""
+    """The room in the first steps' buffers, as a multiple of what even routing needs. Memory is set
+    aside for this mean load, or for 1.5 if that is more. Layers with more run slower."""
+    ranks_per_node: PositiveInt | None = None
+    """How many neighbouring ranks share fast links. A token crosses to such a node once. Unset, it
+    is what the launcher says."""
 
 
 class ActivationCheckpoint(Section):

@@ -15,6 +15,7 @@ from titanlite.errors import UserError
 from titanlite.metrics.step_stats import StepStats, check_metric_name
 from titanlite.nn.context import ROUTING_STATS, Outputs
 from titanlite.nn.decoder import Decoder
+from titanlite.parallel.experts.loads import Loads
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 from titanlite.runtime import allocator
@@ -34,7 +35,11 @@ class StatsCollector:
 
     @torch.no_grad()
     def collect(
-        self, loss: Tensor, outputs: Sequence[Outputs], notes: Mapping[str, float]
+        self,
+        loss: Tensor,
+        outputs: Sequence[Outputs],
+        notes: Mapping[str, float],
+        loads: Loads | None,
     ) -> "DeviceStats":
         """`outputs` has an entry for each microbatch, and `notes` are this rank's host values."""
         world, device = self.world, loss.device
@@ -54,6 +59,11 @@ class StatsCollector:
             **self._layer_sums(outputs, loss),
             "notes": host.to(device, non_blocking=True),
         }
+        if loads is None:
+            return DeviceStats(self, parts, list(notes))
+        parts["dispatch_rows"] = torch.stack([loads.rows.double(), loss.new_full((), loads.room)])
+        # All ranks have the same tables, so one of them adds those to the sum.
+        parts["dispatch_loads"] = loads.tables * (world.rank == 0)
         return DeviceStats(self, parts, list(notes))
 
     def on_host(self, parts: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -23,8 +23,6 @@ LEAST_RISE = 64 * 2**20
 class Health:
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.device, self.rank = config, world.device, world.rank
-        self.blocks_have_run = False
-        """Whether the blocks have run outside exact dispatch, which compiles nothing."""
         self.waits_by_rank = np.zeros(world.layout.ranks)
         self.allocator_waits = self.steps_that_waited = 0
         self.steps = self.graphs = 0
@@ -40,14 +38,12 @@ class Health:
     def observe(self, step: int, seconds: float, stats: StepStats) -> None:
         self.steps += 1
         self._check_allocator(step, stats.notes["allocator_waits"].copy())
-        may_compile = not self.blocks_have_run
-        self.blocks_have_run |= not stats.ran_only_exact
         graphs_before, self.graphs = self.graphs, graphs_compiled()
         if self.warming_up:
             self.warmup_s += seconds
             return
         self.steady_s += seconds
-        if self.graphs > graphs_before and not may_compile:
+        if self.graphs > graphs_before:
             log.warning(
                 "Step %d compiled %d more graph(s). TORCH_LOGS=recompiles shows why.",
                 step,

@@ -12,7 +12,7 @@ BUILT_IN_METRICS = {
     *("step", "loss", "max_loss", "grad_norm", "lr", "tokens", "warmup", "skipped", "moe"),
     *("tokens_per_s", "tflops", "mfu", "step_s", "data_s", "slowest_rank", "slowest_rank_lag_s"),
     *("peak_memory_gib", "reserved_memory_gib", "allocator_waits", "exact_dispatch", "replayed"),
-    *("validation_loss", "validation_bits_per_byte"),
+    *("validation_loss", "validation_bits_per_byte", "dispatch_padding"),
 }
 
 
@@ -37,11 +37,15 @@ class StepStats:
     router_entropy: np.ndarray
     """Each MoE layer's routing entropy, summed over the tokens."""
     overflow: np.ndarray
-    """How often each MoE layer's tokens exceeded the capacity of static dispatch."""
+    """How often each MoE layer's tokens exceeded the fixed room of layout-invariant dispatch."""
     named: dict[str, float]
     """The named losses and metrics, each a mean over the layers that reported it."""
     notes: dict[str, np.ndarray]
     """Each rank's host values."""
+    dispatch_loads: np.ndarray | None = None
+    """[MoE layers, 5, ranks], as `parallel/experts/sizes.py` defines them."""
+    dispatch_rows: np.ndarray | None = None
+    """The tokens that all ranks sent to others, and the rows that carried them."""
     out_of_range: list[str] = field(default_factory=list)
     """The parameters whose gradients are too large for an exact sum."""
     skipped: str | None = None
@@ -50,13 +54,10 @@ class StepStats:
     replayed: bool = False
 
     @property
-    def overflowed(self) -> bool:
-        return bool(self.overflow.any())
-
-    @property
-    def ran_only_exact(self) -> bool:
-        """Whether the step began with exact dispatch, so that no compiled block has run in it."""
-        return self.exact_dispatch and not self.replayed
+    def dispatch_padding(self) -> float | None:
+        """The share of the rows sent between ranks that carried no token."""
+        rows = self.dispatch_rows
+        return float(1 - rows[0] / rows[1]) if rows is not None and rows[1] else None
 
     @property
     def loss(self) -> float:

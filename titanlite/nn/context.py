@@ -56,7 +56,6 @@ class ForwardContext:
     """One over the number of tokens in the whole step, on all ranks."""
     row_weight: float = 1.0
     """One over the number of its rows."""
-    exact_dispatch: bool = False
     seed_key: str = ""
     """Names this rank's tokens of the microbatch, alike on any layout."""
     rotation: tuple[Tensor, Tensor] | None = None

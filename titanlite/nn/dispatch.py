@@ -1,40 +1,25 @@
 """How tokens reach their experts. Expert parallelism has a dispatcher of its own."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
 from titanlite.nn.context import ForwardContext
-
-
-class ExpertInputs(NamedTuple):
-    """The tokens for this rank's experts. An id equal to their number is an expert elsewhere."""
-
-    x: Tensor
-    ids: Tensor
-    scores: Tensor
-    capacity: int | None = None
-    """The most token-expert pairs that are on this rank, if some are elsewhere."""
-
-
-class Dispatched(NamedTuple):
-    wait: Callable[[], ExpertInputs]
-    """Returns the tokens, once they have arrived."""
-    combine: Callable[[Tensor], Tensor]
-    """Brings the experts' sums back to their tokens."""
+from titanlite.nn.experts import Experts
 
 
 class Dispatcher(Protocol):
     def dispatch(
-        self, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
-    ) -> Dispatched: ...
+        self, experts: Experts, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
+    ) -> Callable[[], Tensor]:
+        """Start sending the tokens. Return a function that gives each one's weighted sum."""
 
 
 class LocalDispatcher:
     """The dispatcher when every expert is on this rank."""
 
     def dispatch(
-        self, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
-    ) -> Dispatched:
-        return Dispatched(lambda: ExpertInputs(x, ids, scores), lambda out: out)
+        self, experts: Experts, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
+    ) -> Callable[[], Tensor]:
+        return lambda: experts(x, ids, scores, None, context.kernels)

@@ -167,16 +167,13 @@ class Kernels:
     experts_compiler: str = ""
     """The torch.compile backend that fuses the experts' pointwise work, if any."""
     loss_compiler: str = ""
-    saves_memory: bool = False
-    """Keep less for backward, and move more. Exact dispatch needs the room for uneven loads."""
     experts_may_use_more: bool = False
     """Whether the experts' blocks may be larger than `workspace`, because the config sets none."""
 
     @property
     def workspace_of_experts(self) -> int:
         # Cutting the experts in blocks costs a copy of each result, and gathers the tokens again.
-        is_roomy = self.experts_may_use_more and not self.saves_memory
-        return 3 * self.workspace if is_roomy else self.workspace
+        return 3 * self.workspace if self.experts_may_use_more else self.workspace
 
     def using(self, op: str, name: str) -> "Kernels":
         change: dict[str, Any] = {op: name}

@@ -21,9 +21,11 @@ from titanlite.ops.attention.causal import attention, reference_attention
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
 from titanlite.ops.experts.grouped import sort_pairs
-from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts, sort_of
+from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
 from titanlite.ops.experts.routing import choose_experts
 from titanlite.ops.experts.rows import sum_present
+from titanlite.ops.experts.spread import Room, spread
+from titanlite.ops.experts.stages import sort_of
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 from titanlite.ops.quant.formats import HIGH, Precision
 from titanlite.ops.quant.linear import quantized_linear
@@ -172,7 +174,7 @@ class Checker:
             return self._compare(fast, plain, inputs)
 
         problem = self._choice(kernels) or self._sort(kernels)
-        problem = problem or case(ids, ids.numel()) or self._sum(kernels)
+        problem = problem or case(ids, ids.numel()) or self._spread(kernels) or self._sum(kernels)
         if problem or kernels.experts == "triton":
             return problem
         # With few pairs for each token, grouped_mm's backward is given the input already sorted.
@@ -194,6 +196,17 @@ class Checker:
         )
         if (found.slots != wanted.slots).any() or (found.ends != wanted.ends).any():
             return "the tokens are sorted wrongly"
+        return None
+
+    def _spread(self, kernels: Kernels) -> str | None:
+        """Of three peers, one has too little room, and one is the rank itself."""
+        top_k = self.sizes.choice[0]
+        ids = self.uniform(10 * TOKENS, 4 * top_k).argsort(-1)[:, :top_k].clamp(max=3 * top_k)
+        sizes = torch.tensor([TOKENS, 10 * TOKENS, 5 * TOKENS], device=self.device).int()
+        arguments = ids, self.uniform(*ids.shape), top_k, Room(sizes, 6 * TOKENS, 2, 1, 10 * TOKENS)
+        found, wanted = (spread(*arguments, backend) for backend in (kernels.experts, ""))
+        if any((ours != theirs).any() for ours, theirs in zip(found, wanted, strict=True)):
+            return "the tokens for other ranks are laid out wrongly"
         return None
 
     def _sum(self, kernels: Kernels) -> str | None:

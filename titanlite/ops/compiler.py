@@ -25,6 +25,25 @@ def compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
 fused = functools.cache(compiled)
 
 
+def fused_over_rows(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    """Compile `function` once for any number of rows in its tensors, if there is a `backend`."""
+    if not backend:
+        return function
+
+    def run(*args: Any) -> Any:
+        inputs = (with_any_rows(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
+        return fused(function, backend)(*inputs)
+
+    return run
+
+
+def with_any_rows(tensor: torch.Tensor) -> torch.Tensor:
+    alias = tensor.detach()  # A view would be tied to the size of its base.
+    if len(alias) > 1:
+        torch_private.mark_length_dynamic(alias)
+    return alias
+
+
 def compile_obstacle(backend: str, device: torch.device, subject: str) -> str | None:
     """Say what `subject` lacks for torch.compile to work here, if anything, with the remedy."""
     backends = torch.compiler.list_backends(exclude_tags=())

@@ -73,10 +73,7 @@ def _run(
     if torch.is_grad_enabled():
         copies.hook_gradients()
     if out.requires_grad:
-        frees = False
-        if isinstance(user, Block):
-            _x, context = args
-            frees = casting.frees or context.kernels.saves_memory
+        frees = casting.frees and isinstance(user, Block)
         if frees:
             copies.free()
         out.register_hook(lambda _: copies.start_backward(frees))

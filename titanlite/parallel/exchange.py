@@ -1,4 +1,4 @@
-"""Rows of tokens to other ranks and their sums back. Each direction is the other's gradient."""
+"""Plain dispatch's rows to other ranks, and their sums back. Each is the other's gradient."""
 
 from typing import Any, NamedTuple
 
@@ -121,3 +121,25 @@ def collect(rows: Tensor, route: Route) -> Tensor:
 
 
 SIZES_OP = torch.ops.titanlite.exchange_sizes.default
+
+
+def local_inputs(choices: Tensor, rank: int, local_experts: int) -> tuple[Tensor, Tensor]:
+    """Return the ids and scores for this rank's experts. Padding gets the id after their last."""
+    scores, ids = choices.chunk(2, 1)
+    local = ids.long() - 1 - rank * local_experts
+    return local.masked_fill(ids == 0, local_experts), scores.contiguous()
+
+
+def lay_out(wanted: Tensor, size: int) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
+    """Return a `Route`'s tensors for `size` rows to each peer, and which rows are only padding.
+
+    `wanted` is [peers, pairs], and each pair has one peer.
+    """
+    peers, pairs = wanted.shape
+    through = wanted.cumsum(1)  # How many pairs up to each one go to the peer.
+    steps = torch.arange(1, size + 1, device=wanted.device)
+    sources = torch.searchsorted(through, steps.repeat(peers, 1)).flatten()
+    fits = wanted & (through <= size)
+    starts = torch.arange(peers, device=wanted.device)[:, None] * size
+    slots = ((through - 1 + starts) * fits).sum(0)[:, None]
+    return (sources.clamp(max=pairs - 1).int(), slots.int(), fits.any(0)[:, None]), sources == pairs

@@ -1,137 +1,104 @@
 """Expert parallelism: each rank holds some experts, and tokens travel to them.
 
 A token goes to a rank once, however many of its experts live there, and one sum comes back.
-Static dispatch sends buffers of a fixed size and reads nothing. If they overflow, the step's
-statistics say so, and the step is run again with exact sizes.
+Buffers have the sizes that they were given before the step, so nothing is read. If they overflow,
+the step's loads say so, and it is run again with exact sizes. `experts/` has the parts.
 """
 
-import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from titanlite.nn.config import ModelConfig
+from titanlite.config.schema import ActivationCheckpoint
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.dispatch import Dispatched, ExpertInputs
-from titanlite.parallel.exchange import Route, collect, exchange_sizes, spread, wait
+from titanlite.nn.experts import Experts
+from titanlite.ops.experts.stages import ADAPTER_NAMES, options_of
+from titanlite.parallel.collectives import Group, gather_sequence, scatter_sequence
+from titanlite.parallel.experts import loads, operators
+from titanlite.parallel.experts.lanes import Place
+from titanlite.parallel.experts.operators import Link
 from titanlite.parallel.shards import distribute
+from titanlite.transforms.recompute import is_recomputed, is_recomputed_whole
+from titanlite.transforms.wrap import wrap
 
 
-def apply_expert_parallel(model: Decoder, mesh: DeviceMesh, capacity_factor: float) -> None:
-    group, rank = mesh.get_group().group_name, mesh.get_local_rank()
-    dispatcher = dispatcher_of(model.config, mesh.size(), capacity_factor, group, rank)
+def split_experts(model: Decoder, mesh: DeviceMesh) -> None:
     for block in model.blocks.values():
         if block.is_moe:
             distribute(block.moe.experts, mesh, Shard(0))
-            block.moe.dispatcher = dispatcher
 
 
-def dispatcher_of(
-    config: ModelConfig, peers: int, capacity_factor: float, group: str = "", rank: int = 0
-) -> "AllToAllDispatcher":
-    """Without a `group`, it can only say what its capacities are."""
-    local_experts, chance = config.num_experts // peers, visit_chance(config, peers)
-    return AllToAllDispatcher(group, peers, rank, local_experts, chance, capacity_factor)
-
-
-def visit_chance(config: ModelConfig, peers: int) -> float:
-    """Return the chance, under even routing, that a token has at least one expert on a given rank.
-
-    With groups of experts this is an estimate, since a group is chosen for its high scores.
-    """
-    experts, open_share = config.num_experts, 1.0
-    if peers % config.num_expert_groups == 0:  # The rank lies in one group, which must be chosen.
-        open_share = config.num_limited_groups / config.num_expert_groups
-    choices = round(experts * open_share)
-    return open_share * (
-        1 - math.comb(choices - experts // peers, config.top_k) / math.comb(choices, config.top_k)
-    )
+def link_layers(model: Decoder, place: Place, recompute: ActivationCheckpoint) -> dict[int, Link]:
+    """Give each MoE layer its dispatcher."""
+    links = {}
+    for layer, block in model.blocks.items():
+        if block.is_moe:
+            keeps = not is_recomputed_whole(layer, recompute), not is_recomputed(layer, recompute)
+            links[layer] = Link(place, *keeps)
+            on_host = torch.empty(0, dtype=torch.int64, device="cpu")
+            ticket = operators.ticket_for(links[layer], on_host, on_host.dtype)
+            block.moe.dispatcher = AllToAllDispatcher(ticket)
+            wrap(block.moe.experts, _end_trip)
+    return links
 
 
 @dataclass(frozen=True)
 class AllToAllDispatcher:
-    group: str
-    peers: int
-    rank: int
-    local_experts: int
-    visit_chance: float
-    capacity_factor: float
-
-    def capacities(self, tokens: int, top_k: int) -> tuple[int, int]:
-        """Return static dispatch's room: rows for each peer, and token-expert pairs on each rank."""
-        rows = min(tokens, math.ceil(self.capacity_factor * self.visit_chance * tokens))
-        most_pairs = self.peers * rows * min(top_k, self.local_experts)
-        return rows, min(most_pairs, math.ceil(self.capacity_factor * tokens * top_k))
+    link: Tensor
+    """A ticket, so that all layers share their compiled code."""
 
     def dispatch(
-        self, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
-    ) -> Dispatched:
-        max_rows, max_pairs = self.capacities(*ids.shape)
-        peers = torch.arange(self.peers, device=x.device)
-        pairs = (ids // self.local_experts == peers[:, None, None]).sum(-1)  # [peers, tokens]
-        wanted = pairs > 0
-        counts = wanted.sum(1)
-        capacity = max_pairs
-        if context.exact_dispatch:
-            # At least one row, if only a blank one, so that no kernel meets an empty tensor.
-            sizes = counts.clamp(min=1)
-            mine, theirs = exchange_sizes(
-                torch.stack([sizes, pairs.sum(1)], 1), self.group
-            ).mT.tolist()
-            sent, received, capacity = mine[0], theirs[0], max(1, sum(theirs[1]))
-        else:
-            sizes = torch.full_like(counts, max_rows)
-            sent = received = [max_rows] * self.peers
-        places, blank = lay_out(wanted, sizes, sent, not context.exact_dispatch, ids.shape[1])
-        route = Route(*places, sent, received, self.group, context.kernels.experts)
-
-        # Ids travel as floats beside the scores, plus one, so that a blank row names no expert.
-        choices = spread(torch.cat([scores, ids + 1], 1), route, blank)
-        rows = spread(x, route)
-
-        def receive() -> ExpertInputs:
-            local, their_scores, here = local_inputs(wait(choices), self.rank, self.local_experts)
-            overflow = (counts.max() > max_rows) | (here.sum() > max_pairs)
-            context.outputs.add_stat("overflow", overflow.float())
-            return ExpertInputs(wait(rows), local, their_scores, capacity)
-
-        return Dispatched(receive, lambda out: collect(out, route))
+        self, experts: Experts, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
+    ) -> Callable[[], Tensor]:
+        named = {name: w for name, w in experts.weights()._asdict().items() if w is not None}
+        named.update(zip(ADAPTER_NAMES, experts.adapters() or (), strict=False))
+        inputs = {"x": x, "scores": scores, **named} if torch.is_grad_enabled() else {}
+        wanted = [name for name, tensor in inputs.items() if tensor.requires_grad]
+        options = options_of(context.kernels, experts.limit, experts.precision, bool(wanted))
+        weights, sizes = list(named.values()), operators.size(ids, self.link, bool(wanted))
+        ticket = operators.send(
+            x, ids, scores, sizes, weights, names=list(named), wanted=wanted, **options._asdict()
+        )
+        return lambda: experts(x, ticket, *weights)
 
 
-def local_inputs(choices: Tensor, rank: int, local_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the ids and scores of `ExpertInputs`, and which of the pairs are for this rank."""
-    scores, ids = choices.chunk(2, 1)
-    local = ids.long() - 1 - rank * local_experts
-    here = (local >= 0) & (local < local_experts)
-    return local.masked_fill(~here, local_experts), scores.contiguous(), here
+def _end_trip(_: Callable[..., Tensor], x: Tensor, ticket: Tensor, *weights: Tensor) -> Tensor:
+    """Takes the place of the experts' forward, once `x` is on its way."""
+    stand_in = operators.turn(ticket, list(x.shape), x.dtype)
+    return operators.end(stand_in, ticket.detach(), [weight.detach() for weight in weights])
 
 
-def lay_out(
-    wanted: Tensor, sizes: Tensor, sent: list[int], is_static: bool, top_k: int
-) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
-    """Return a `Route`'s tensors for `sizes` rows to each peer, and which rows are only padding."""
-    peers, tokens = wanted.shape
-    through = wanted.cumsum(1)  # How many tokens up to each one go to the peer.
-
-    def leading(table: Tensor) -> Tensor:
-        if is_static:
-            return table.flatten()
-        return torch.cat([row[:size] for row, size in zip(table, sent, strict=True)])
-
-    sources = leading(_where_reached(through, max(sent)))
-    fits = wanted & (through <= sizes[:, None])
-    slots = (through - 1 + (sizes.cumsum(0) - sizes)[:, None]) * fits
-    visited = _where_reached(fits.T.contiguous().cumsum(1), min(top_k, peers))
-    present = visited < peers
-    slots = slots.T.gather(1, visited.clamp(max=peers - 1))
-    return (sources.clamp(max=tokens - 1).int(), slots.int(), present), sources == tokens
+def take_loads(links: Mapping[int, Link], layers: list[int], place: Place) -> loads.Loads:
+    """Return what the links have counted, for all of the model's MoE `layers`. All ranks call this."""
+    counted = {layer: link.demands for layer, link in links.items() if link.demands}
+    nothing = torch.zeros(5, place.routes.ranks, dtype=torch.int32, device=place.device)
+    found, rows = {}, nothing[0, 0]
+    if counted:
+        found = dict(
+            zip(counted, loads.measured_tables(list(counted.values()), place), strict=True)
+        )
+        rows = loads.tokens_sent([each for layer in counted.values() for each in layer], place)
+    tables = torch.stack([found.get(layer, nothing) for layer in layers])
+    dist.all_reduce(tables, dist.ReduceOp.MAX)
+    room = sum(link.rows_sent for link in links.values())
+    return loads.Loads(tables, rows, room)
 
 
-def _where_reached(running_counts: Tensor, count: int) -> Tensor:
-    """Return where each row first reaches 1, 2 and so on up to `count`, or else its length."""
-    steps = torch.arange(1, count + 1, device=running_counts.device)
-    return torch.searchsorted(running_counts, steps.repeat(len(running_counts), 1))
+@dataclass(frozen=True)
+class GatheringDispatcher:
+    """For the reference experts, which run on every token anyway. Each rank gets all of them."""
+
+    group: Group
+
+    def dispatch(
+        self, experts: Experts, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
+    ) -> Callable[[], Tensor]:
+        x, ids, scores = (gather_sequence(each[None], self.group)[0] for each in (x, ids, scores))
+        out = experts(x, ids - self.group.rank * len(experts.w13), scores, None, context.kernels)
+        return lambda: scatter_sequence(out[None], self.group)[0]

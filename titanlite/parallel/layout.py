@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from titanlite import plugins
 from titanlite.config.schema import Config, Parallelism
@@ -36,6 +36,8 @@ class Layout:
     context: int = 1
     pipeline: int = 1
     stages: int = 1
+    expert_nodes: int = 1
+    """With more than one, tokens go to a node first, and from there to its ranks."""
 
     @property
     def data(self) -> int:
@@ -56,6 +58,11 @@ class Layout:
             ", ".join(f"{kind} {n}" for kind in KEYS if (n := getattr(self, kind)) > 1)
             or "one process"
         )
+
+    def on_nodes_of(self, ranks: int) -> "Layout":
+        """Return the layout on nodes of that many ranks. Two hops need whole nodes of several."""
+        nodes, rest = divmod(self.expert, ranks)
+        return replace(self, expert_nodes=1 if rest or ranks == 1 else nodes)
 
     def flags(self, settings: Parallelism) -> str:
         """Return the flags that turn `settings` into this layout."""

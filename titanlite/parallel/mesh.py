@@ -34,6 +34,7 @@ class World:
         self.whole_fsdp_mesh = self._sharding(whole)
         self.fsdp_mesh, self.tensor_mesh = self._with_split("tensor", layout.tensor)
         self.expert_fsdp_mesh, self.expert_mesh = self._with_split("expert", layout.expert)
+        self.expert_hops = self._expert_hops()
         self.sequence_mesh = self._with_split("sequence", layout.sequence)[1]
         self.context_mesh = (
             self._mesh(shard=-1, context=layout.context, tensor=layout.tensor)["context"]
@@ -67,6 +68,15 @@ class World:
             return self.whole_fsdp_mesh, None
         mesh = self._mesh(shard=-1, **{kind: degree})
         return self._sharding(mesh), mesh[kind]
+
+    def _expert_hops(self) -> tuple[dist.ProcessGroup, ...]:
+        """Return the ranks that tokens go to: all of the group's, or one a node and then a node's."""
+        if self.expert_mesh is None:
+            return ()
+        if (nodes := self.layout.expert_nodes) == 1:
+            return (self.expert_mesh.get_group(),)
+        mesh = self._mesh(shard=-1, across=nodes, within=self.layout.expert // nodes)
+        return mesh["across"].get_group(), mesh["within"].get_group()
 
     def _sharding(self, mesh: DeviceMesh) -> DeviceMesh:
         return mesh["replicate", "shard"] if self.layout.replicate > 1 else mesh["shard"]

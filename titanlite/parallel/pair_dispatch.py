@@ -14,13 +14,19 @@ from torch import Tensor
 
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.dispatch import Dispatched, ExpertInputs
-from titanlite.nn.moe import Experts
+from titanlite.nn.experts import Experts
 from titanlite.ops.backends import Kernels
 from titanlite.ops.experts.routed import in_one_block, with_spare_rows
 from titanlite.parallel.collectives import Group, swap
-from titanlite.parallel.exchange import Route, collect, exchange_sizes, spread, wait
-from titanlite.parallel.expert_parallel import lay_out, local_inputs
+from titanlite.parallel.exchange import (
+    Route,
+    collect,
+    exchange_sizes,
+    lay_out,
+    local_inputs,
+    spread,
+    wait,
+)
 from titanlite.parallel.gradient_sums import GradientSums
 from titanlite.parallel.local_weights import hiding
 from titanlite.transforms.wrap import wrap
@@ -30,8 +36,9 @@ ALONE = Group("", 1, 0)
 
 def apply_pair_dispatch(
     model: Decoder, group: Group, capacity_factor: float, sums: GradientSums
-) -> None:
+) -> list["PairDispatcher"]:
     """The experts are already split over `group`."""
+    dispatchers = []
     for layer, block in model.blocks.items():
         if block.is_moe:
             experts, prefix = block.moe.experts, f"layers.{layer}.moe.experts."
@@ -39,9 +46,11 @@ def apply_pair_dispatch(
             dispatcher = PairDispatcher(group, held, capacity_factor, experts, prefix, sums)
             block.moe.dispatcher = dispatcher
             wrap(experts, dispatcher.by_source)
+            dispatchers.append(dispatcher)
+    return dispatchers
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class PairDispatcher:
     group: Group
     local_experts: int
@@ -49,10 +58,12 @@ class PairDispatcher:
     experts: Experts
     prefix: str
     sums: GradientSums
+    is_exact: bool = False
+    """Whether it reads the sizes on the host."""
 
     def dispatch(
-        self, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
-    ) -> Dispatched:
+        self, experts: Experts, x: Tensor, ids: Tensor, scores: Tensor, context: ForwardContext
+    ) -> Callable[[], Tensor]:
         group, peers, rank, top_k = self.group.name, self.group.size, self.group.rank, ids.shape[1]
         owners = ids.flatten() // self.local_experts
         wanted = owners == torch.arange(peers, device=x.device)[:, None]
@@ -63,23 +74,24 @@ class PairDispatcher:
                 wanted.sum(1).max(),
             )
             context.outputs.add_stat("overflow", (most > room).float())
-            if context.exact_dispatch:
+            if self.is_exact:
                 room = int(exchange_sizes(most.expand(peers, 1), group).max())
         sizes = [with_spare_rows(room)] * peers
-        places = lay_out(wanted, owners.new_full((peers,), sizes[0]), sizes, True, top_k=1)
-        (pairs, slots, present), blank = places
+        (pairs, slots, present), blank = lay_out(wanted, sizes[0])
         of_pairs = Route(pairs, slots, present, sizes, sizes, group, context.kernels.experts)
         of_tokens = of_pairs._replace(
             sources=pairs // top_k, slots=slots.view_as(ids), present=present.view_as(ids)
         )
+        # Ids travel as floats beside the scores, plus one, so that a blank row names no expert.
         choices = spread(torch.stack([scores, ids + 1], -1).flatten(0, 1), of_pairs, blank)
         rows = spread(x, of_tokens)
 
-        def receive() -> ExpertInputs:
-            their_ids, their_scores, _ = local_inputs(wait(choices), rank, self.local_experts)
-            return ExpertInputs(wait(rows), their_ids, their_scores, sizes[0])
+        def finish() -> Tensor:
+            their_ids, their_scores = local_inputs(wait(choices), rank, self.local_experts)
+            out = experts(wait(rows), their_ids, their_scores, sizes[0], context.kernels)
+            return self._biased(collect(out, of_tokens), ids, scores)
 
-        return Dispatched(receive, lambda out: self._biased(collect(out, of_tokens), ids, scores))
+        return finish
 
     def by_source(
         self,

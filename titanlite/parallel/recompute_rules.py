@@ -6,14 +6,17 @@ import torch
 
 from titanlite.parallel import exchange
 from titanlite.parallel.collectives import ops
+from titanlite.parallel.experts import operators  # noqa: F401 (It registers them.)
 
 
 def is_routing(op: Any, args: tuple[Any, ...]) -> bool:
-    return op is exchange.SIZES_OP
+    return op in (exchange.SIZES_OP, torch.ops.titanlite.trip_size.default)
 
 
 def is_transfer(op: Any, args: tuple[Any, ...]) -> bool:
     if op is ops.all_to_all_single.default:
         # The experts' rows are kept. Context parallelism's heads would be latent attention's whole keys.
         return args[0].dim() == 2
-    return op in (ops.reduce_scatter_tensor.default, torch.ops.titanlite.bring_home.default)
+    ours = torch.ops.titanlite
+    sums = ops.reduce_scatter_tensor.default, ours.bring_home.default, ours.trip_end.default
+    return op in (*sums, ours.trip_send.default)

@@ -47,7 +47,7 @@ def _size(size: float) -> str:
     return f"{size / GIB:,.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:,.2f} MiB"
 
 
-def describe_memory(plan: Plan) -> str:
+def describe_memory(plan: Plan, is_invariant: bool) -> str:
     rows = {**plan.memory, "all tensors": plan.peak_tensor_bytes, "allowance": plan.allowance_bytes}
     lines = [f"Peak memory on the worst rank ({plan.worst_rank}):"]
     lines += [f"  {kind:<17}{_size(size):>14}" for kind, size in rows.items()]
@@ -61,9 +61,11 @@ def describe_memory(plan: Plan) -> str:
     if plan.keeps:
         lines.append(f"It has room to keep whole {' and '.join(plan.keeps)} while it accumulates.")
     if plan.replay_peak_tensor_bytes is not None:
+        step = "The most uneven routing"
+        if is_invariant:
+            step = f"A replayed step, with {REPLAY_LOAD} times the mean load on one rank's experts,"
         lines.append(
-            f"A replayed step, with {REPLAY_LOAD} times the mean load on one rank's experts, "
-            f"{'fits' if plan.replay_fits else 'does not fit'}: "
+            f"{step} {'fits' if plan.replay_fits else 'does not fit'}: "
             f"{_size(plan.replay_peak_tensor_bytes)} of tensors."
         )
     return "\n".join(lines)
@@ -80,7 +82,7 @@ def describe(job: Job, plan: Plan) -> str:
         f"x {batching.microbatch} rows",
         f"Kernels: {kernels}. Compiled: {' and '.join(plan.compiled) or 'nothing'}",
         "",
-        describe_memory(plan),
+        describe_memory(plan, config.debug.layout_invariant),
         *([] if plan.always_fits else ["--search looks for settings that fit."]),
         "",
         f"Each step, the busiest GPU computes {plan.flops_per_step / 1e12:,.4g} TFLOP, "

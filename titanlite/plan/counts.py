@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from titanlite import torch_private
-from titanlite.ops.experts.routed import Saved
+from titanlite.ops.experts.stages import Saved
+from titanlite.parallel.experts.operators import held_by
 
 FLOPS, FLOPS_8 = "flops", "flops in 8 bits"
 
@@ -42,6 +43,12 @@ def flops(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pairs: int)
         return {FLOPS: 2 * args[0].numel() * args[1][0].shape[1]}
     if name == "bmm":
         return {FLOPS: 2 * args[0].numel() * args[1].shape[2]}
+    if name in ("trip_end", "trip_backward"):
+        trip = held_by(args[1]).trip
+        matmuls = 3
+        if name == "trip_backward":
+            matmuls = _in_backward(trip.task.wanted) + 2 * trip.repeats_projection
+        return _experts(args[2][1], matmuls, pairs, trip.task.options.recipe)
     if not name.startswith(("_scaled_dot_product", "attention_", "experts_")):
         return {}
     names = (argument.name for argument in torch_private.schema_of(func).arguments)
@@ -55,11 +62,19 @@ def flops(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pairs: int)
             return {}  # The documents' lengths are not known, and a lower bound must not guess.
         return {FLOPS: passes * _attention(named["q"], named["v"], named["window"])}
     if name == "experts_forward":
-        w2, matmuls = named["w2"], 3
-    else:
-        costs = {"x": 2, "w13": 2, "w2": 1}
-        w2, matmuls = Saved(*named["saved"]).w2, 1 + sum(costs.get(n, 0) for n in named["wanted"])
-    return {FLOPS_8 if named["recipe"] else FLOPS: 2 * pairs * w2.shape[1:].numel() * matmuls}
+        return _experts(named["w2"], 3, pairs, named["recipe"])
+    return _experts(
+        Saved(*named["saved"]).w2, _in_backward(named["wanted"]), pairs, named["recipe"]
+    )
+
+
+def _experts(w2: Tensor, matmuls: int, pairs: int, recipe: str) -> dict[str, int]:
+    """`matmuls` are of w2's size."""
+    return {FLOPS_8 if recipe else FLOPS: 2 * pairs * w2.shape[1:].numel() * matmuls}
+
+
+def _in_backward(wanted: Sequence[str]) -> int:
+    return 1 + sum({"x": 2, "w13": 2, "w2": 1}.get(name, 0) for name in wanted)
 
 
 def _attention(q: Tensor, v: Tensor, window: int) -> int:
@@ -91,9 +106,13 @@ def traffic(func: Any, args: Sequence[Any], purposes: Mapping[str, str]) -> dict
         return {Transfer("pipeline", ends): tensor.nbytes} if tensor.dim() == 3 else {}
     if name in ("allreduce_", "all_reduce"):
         tensor = args[0][0] if name == "allreduce_" else args[0]
-        is_gradient = name == "allreduce_" and tensor.dtype != torch.float64
+        is_gradient = name == "allreduce_" and tensor.dtype not in (torch.float64, torch.int32)
         kind = purposes.get(group.group_name, "replicate") if is_gradient else "statistics"
         return {Transfer(kind, ranks): 2 * tensor.nbytes * others // len(ranks)}
+    if name == "alltoall_base_":
+        rows, sizes = args[1], args[4]
+        size = (len(rows) - sizes[group.rank()]) * rows.shape[1] * rows.itemsize
+        return {Transfer("expert", ranks, all_to_all=True): size}
     if name == "all_to_all_single":
         kept = args[2][group.rank()] * args[0].shape[1:].numel() * args[0].itemsize
         # Gradients' terms travel flat, and the experts' tokens as rows.

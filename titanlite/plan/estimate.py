@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from titanlite.config import rules
 from titanlite.config.schema import Config
 from titanlite.errors import gist
 from titanlite.nn.decoder import meta_decoder
@@ -31,7 +30,8 @@ FRAGMENTATION = 0.08
 CUDA_GIB, NCCL_GIB = 1, 2
 LEANER = 0.98  # A smaller difference between two plans is within their error.
 REPLAY_LOAD = 2.5
-"""The fullest rank's share of the tokens' experts over the mean, which young routers reach."""
+"""The fullest rank's share of the tokens' experts over the mean, which young routers reach.
+Layout-invariant dispatch has no bound on its memory, so it is planned for this."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Plan:
     allowance_bytes: int
     fits: bool
     replay_peak_tensor_bytes: int | None
-    """Under expert parallelism, the peak of a step that overflows and is run again at `REPLAY_LOAD`."""
+    """Under expert parallelism, the peak under any routing. If layout-invariant, at `REPLAY_LOAD`."""
     replay_fits: bool
     busiest_rank: int
     """The rank that computes most. FLOPs and traffic are its own."""
@@ -74,7 +74,8 @@ class Plan:
 def job_on(card: Card, config: Config, gpus: int | Layout) -> Job:
     """Resolve the job as start-up would on those cards, if each has a compiler."""
     job = resolve_job(config, gpus, card.capability)
-    return job.updated(compiled=job.target.is_gpu and not rules.compile_conflict(config))
+    layout = job.layout.on_nodes_of(card.gpus_per_node)
+    return job.updated(layout=layout, compiled=job.target.is_gpu)
 
 
 def estimate(job: Job, card: Card) -> Plan:
@@ -175,10 +176,12 @@ def _trace_ranks(job: Job) -> dict[int, Usage]:
 
 
 def _trace_replay(job: Job) -> dict[int, Usage]:
-    """A replay runs its blocks eagerly. Static buffers with room for the load stand for exact ones."""
-    changes = {"parallelism.expert_capacity_factor": REPLAY_LOAD, "compile.enable": False}
-    kernels = replace(job.kernels.compiling("experts", ""), saves_memory=True)
-    return _trace_ranks(job.updated(changes).with_kernels(kernels))
+    """Static buffers with room for the load stand for exact ones."""
+    if job.config.debug.layout_invariant:
+        job = job.updated({"parallelism.expert_capacity_factor": REPLAY_LOAD}).with_kernels(
+            job.kernels
+        )
+    return {rank: trace(job, rank, at_bound=True) for rank in _telling_ranks(job)}
 
 
 def _needed(usage: Usage, job: Job) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from titanlite import torch_private
-from titanlite.ops import matmul
+from titanlite.ops import compiler, matmul
 from titanlite.ops.attention import cudnn, flash_release
 from titanlite.ops.backends import Target
 from titanlite.ops.triton import launch
@@ -57,6 +57,8 @@ def fake_kernels(target: Target) -> Iterator[None]:
         mock.patch.multiple(cudnn, forward=cudnn_forward, backward=cudnn_backward),
         mock.patch.object(flash_release, "activate", lambda _: None),
         mock.patch.object(matmul, "needs_upcast", needs_upcast),
+        # The model of the compiler's fusions knows only fixed sizes.
+        mock.patch.object(compiler, "with_any_rows", lambda tensor: tensor),
         mock.patch.object(launch, "run", lambda *_: None),
     ):
         yield

@@ -13,6 +13,8 @@ from torch import Tensor
 from titanlite.nn.block import Block
 from titanlite.nn.context import ForwardContext, Outputs
 from titanlite.ops.side_losses import with_losses
+from titanlite.parallel.expert_parallel import AllToAllDispatcher
+from titanlite.parallel.experts.operators import held_by
 from titanlite.parallel.gradient_sums import GradientSums
 from titanlite.plan.meter import Meter, Usage
 from titanlite.plan.terms import Term, record_terms, repeat_terms
@@ -60,7 +62,7 @@ class Repeater:
         weights = [weight for weight in block.parameters() if weight.requires_grad]
         modules = tuple((type(m), getattr(m, "precision", None)) for m in block.modules())
         shapes = tuple(weight.shape for weight in weights)
-        kind = modules, shapes, block.config.mixer.window, recomputed, x.requires_grad
+        kind = modules, shapes, block.config.mixer.window, recomputed, x.requires_grad, _room(block)
         if kind not in self.records:
             self.records[kind] = self._record(forward, prefix, x, context, weights)
         context.outputs.add({}, self.records[kind].stats)
@@ -104,6 +106,12 @@ class Repeater:
         )
         meter.usage = outer
         return record
+
+
+def _room(block: Block) -> bytes | None:
+    if block.is_moe and isinstance(dispatcher := block.moe.dispatcher, AllToAllDispatcher):
+        return held_by(dispatcher.link).lanes.sizes.table.tobytes()
+    return None
 
 
 class _Root(torch.autograd.Function):

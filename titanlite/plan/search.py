@@ -131,7 +131,8 @@ def _promising(
 ) -> list[Layout]:
     """List the layouts guessed to need at most `slack` times the card's memory, fastest or leanest first."""
     config, guesses, least = job.requested, {}, _least_microbatch(job)
-    for layout in possible_layouts(config, job.model, gpus):
+    for possible in possible_layouts(config, job.model, gpus):
+        layout = possible.on_nodes_of(card.gpus_per_node)
         if config.debug.layout_invariant and not _keeps_arithmetic(job, layout):
             continue
         memory, seconds = guess_bytes(job, layout), guess_seconds(job, layout, card, rows)

@@ -133,7 +133,7 @@ def _main() -> None:
     card = Card("this machine's", request["memory_gib"], 1, 1, 1, capability=capability)
     job = resolve_job(config, Layout(**request["layout"]), capability)
     plan = estimate_with_room_used(job.updated(compiled=request["compiled"]), card)
-    text = describe_memory(plan)
+    text = describe_memory(plan, config.debug.layout_invariant)
     if config.debug.layout_invariant and not plan.always_fits:
         text += f"\ndebug.layout_invariant is on. {remedy(more_recompute(job, card))}"
     found = {

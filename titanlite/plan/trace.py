@@ -16,6 +16,8 @@ from titanlite import torch_private
 from titanlite.checkpoint.stateful import Stateful, split
 from titanlite.data.loader import Batch, to_microbatch
 from titanlite.parallel.casting import Copies
+from titanlite.parallel.experts.lanes import lanes_of
+from titanlite.parallel.experts.sizes import Sizes
 from titanlite.parallel.fsdp import is_under_fsdp
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
@@ -26,13 +28,17 @@ from titanlite.plan.repeat import Repeater
 from titanlite.plan.terms import InFlightMeter
 from titanlite.runtime.device import manual_gc
 from titanlite.train import model_setup
+from titanlite.train.dispatch_policy import CapacityPolicy
 from titanlite.train.job import Job
 from titanlite.train.state import TrainState, state_of
 from titanlite.train.step import forward_backward
 
 
-def trace(job: Job, rank: int) -> Usage:
-    """Return the rank's peak memory, and its work in a whole step. It needs no process group."""
+def trace(job: Job, rank: int, at_bound: bool = False) -> Usage:
+    """Return the rank's peak memory, and its work in a whole step. It needs no process group.
+
+    `at_bound` has expert dispatch as full as any routing can make it, and not as it starts.
+    """
     offloads, job = job.offloads, _traceable(job)
     batching, seq_len = job.batching, job.config.training.seq_len
     pairs = batching.microbatch * seq_len // job.layout.sequence * job.model.top_k
@@ -47,6 +53,8 @@ def trace(job: Job, rank: int) -> Usage:
         meter = (InFlightMeter if is_invariant else Meter)(pairs, _purposes(world))
         with meter, _fsdp_labelled(meter):
             state = _build(job, world, meter)
+            if at_bound:
+                _fill_dispatch(state)
             if offloads:
                 _leave_out_host(meter, state)
             gc.collect(1)
@@ -113,6 +121,20 @@ def _build(job: Job, world: World, meter: Meter) -> TrainState:
         for method in ("take", "finish"):
             setattr(sums, method, meter.labelled("gradients", getattr(sums, method)))
     return state
+
+
+def _fill_dispatch(state: TrainState) -> None:
+    """Layers keep most if the first is at the limit. Any may work at it, so the last ones do."""
+    if not isinstance(policy := state.dispatch, CapacityPolicy):
+        return
+    routes = policy.place.routes
+    for stage in policy.stages:
+        keeping = [layer for layer, link in stage.items() if link.keeps_rows]
+        others = [layer for layer in stage if layer not in keeping]
+        for layer in stage:
+            is_fullest = layer in (*keeping[:1], *keeping[-1:], *others[-1:])
+            table = routes.room(routes.limit if is_fullest else routes.budget)
+            policy.lanes[layer] = lanes_of(Sizes(table), policy.place)
 
 
 def _kept_between_steps(state: TrainState) -> list[Tensor]:

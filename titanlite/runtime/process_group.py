@@ -94,6 +94,14 @@ def process_group(rank_info: RankInfo, comm: Comm) -> Iterator[None]:
             dist.destroy_process_group()
 
 
+def ranks_on_every_node(rank_info: RankInfo) -> int | None:
+    """Return their number, if all nodes have equally many and those are neighbours."""
+    is_in_order = rank_info.rank % rank_info.local_ranks == rank_info.local_rank
+    extremes = torch.tensor([rank_info.local_ranks, -rank_info.local_ranks * is_in_order])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    return rank_info.local_ranks if extremes.sum() == 0 else None
+
+
 def slurm_address() -> tuple[str, str] | None:
     """Return the job's first node, and a port that other jobs on that node are unlikely to use."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")

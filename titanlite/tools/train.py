@@ -27,7 +27,7 @@ from titanlite.runtime import allocator
 from titanlite.runtime.agreement import check_agreement
 from titanlite.runtime.device import determinism
 from titanlite.runtime.hub_answers import first_rank_asks_the_hub
-from titanlite.runtime.process_group import RankInfo, process_group
+from titanlite.runtime.process_group import RankInfo, process_group, ranks_on_every_node
 from titanlite.runtime.signals import die_with_launcher
 from titanlite.runtime.watchdog import explaining_a_lost_rank
 from titanlite.tools.generate import Sampling, generate
@@ -61,7 +61,7 @@ def launch(config: Config) -> Path:
             if rank_info.device.type == "cuda":
                 allocator.prefer_expandable_segments()
             check_agreement(_facts(config))
-            job = job or check(config, rank_info)
+            job = _on_these_nodes(job or check(config, rank_info), rank_info)
             complete = _train_within_memory(job, World(job.layout, rank_info.device), rank_info)
     if complete and saves_checkpoints(job) and config.job.sample_prompt and rank_info.rank == 0:
         with printing_plain_text():
@@ -75,6 +75,18 @@ def _facts(config: Config) -> dict[str, Any]:
     return keys.flatten(
         {"version": versions(), "plug-in checksums": checksums, **config.model_dump()}
     )
+
+
+def _on_these_nodes(job: Job, rank_info: RankInfo) -> Job:
+    if job.layout.expert == 1:
+        return job
+    per_node = job.config.parallelism.ranks_per_node or ranks_on_every_node(rank_info)
+    if per_node is None:
+        log.info(
+            "The launcher's nodes differ in size, or it does not say, so tokens go straight to "
+            "their experts' ranks. parallelism.ranks_per_node sets the size."
+        )
+    return job.updated(layout=job.layout.on_nodes_of(per_node or 1))
 
 
 def _dry_run(config: Config, rank_info: RankInfo) -> None:

@@ -4,7 +4,6 @@ import logging
 
 import torch
 
-from titanlite.config import rules
 from titanlite.config.schema import Config
 from titanlite.ops.compiler import compile_obstacle, trial_failure
 from titanlite.parallel.mesh import World
@@ -36,8 +35,4 @@ def is_compiled(config: Config, world: World, resumed_setting: bool | None) -> b
 
 def _obstacle(config: Config, device: torch.device) -> str | None:
     backend = config.compile.backend
-    return (
-        rules.compile_conflict(config)
-        or compile_obstacle(backend, device, "it")
-        or trial_failure(backend, device)
-    )
+    return compile_obstacle(backend, device, "it") or trial_failure(backend, device)

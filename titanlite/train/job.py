@@ -20,6 +20,7 @@ from titanlite.nn.config import ModelConfig
 from titanlite.nn.cost import Cost, cost
 from titanlite.ops.backends import Kernels, Target
 from titanlite.ops.devices import Capability
+from titanlite.parallel.experts.sizes import Routes, routes_of
 from titanlite.parallel.layout import Batching, Layout, plan_batching, plan_layout
 from titanlite.train.kernels import preferred_kernels
 
@@ -62,9 +63,8 @@ class Job:
         """
         parallelism, layout = self.config.parallelism, self.layout
         policy = parallelism.fsdp_reshard_after_forward
-        is_planned = layout.expert == 1 or parallelism.expert_dispatch != "exact"
         accumulates = self.batching.accumulation > 1 and layout.pipeline == 1
-        if not (self.target.is_gpu and accumulates and is_planned):
+        if not (self.target.is_gpu and accumulates):
             return ()
         if policy == "always" or self.offloads:
             return ()
@@ -80,6 +80,13 @@ class Job:
         policy = self.config.parallelism.fsdp_reshard_after_forward
         by_default = self.layout.pipeline > 1 or "weights" in self.keeps
         return policy == "never" or (policy == "default" and by_default)
+
+    @property
+    def routes(self) -> Routes:
+        """Only a job with expert parallelism has them."""
+        layout, factor = self.layout, self.config.parallelism.expert_capacity_factor
+        tokens = self.batching.microbatch * self.config.training.seq_len // layout.sequence
+        return routes_of(self.model, layout.expert, layout.expert_nodes, tokens, factor)
 
     def updated(
         self,
@@ -140,6 +147,8 @@ def _complete(
     capability: Capability | None,
     compiled: bool,
 ) -> Job:
+    if per_node := requested.parallelism.ranks_per_node:
+        layout = layout.on_nodes_of(per_node)
     batching = plan_batching(requested, layout)
     dtype = _compute_dtype(requested, capability)
     defaults: dict[str, Any] = {

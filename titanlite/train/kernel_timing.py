@@ -21,7 +21,7 @@ from titanlite.ops import trials
 from titanlite.ops.attention import flash_release
 from titanlite.ops.backends import Kernels
 from titanlite.ops.triton import launch
-from titanlite.parallel.expert_parallel import dispatcher_of
+from titanlite.parallel.experts.sizes import visit_chance
 from titanlite.parallel.mesh import World
 from titanlite.runtime.device import device_name
 from titanlite.train.job import Job
@@ -88,10 +88,10 @@ def trial_of(op: str, job: Job) -> trials.Trial:
         tokens, peers = rows * seq // layout.sequence, layout.expert
         from_each, capacity = tokens, None
         if peers > 1:
-            factor = job.config.parallelism.expert_capacity_factor
-            from_each, capacity = dispatcher_of(model, peers, factor).capacities(
-                tokens, model.top_k
-            )
+            tokens = -(-tokens // job.routes.pieces)
+            room = job.config.parallelism.expert_capacity_factor * tokens
+            from_each = min(tokens, math.ceil(room * visit_chance(model, peers)))
+            capacity = math.ceil(room * model.top_k)
         return trials.ExpertsTrial(
             tokens=tokens,
             peers=peers,

@@ -65,7 +65,7 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
     state, batches, checkpointer, logger = trainer
     config, world, done = state.job.config, state.world, batches.start.step
     steps = range(done + 1, config.training.steps + 1)
-    busy_s, is_warm = 0.0, False
+    busy_s = 0.0
     watchdog.set_timeout(_first_timeout(state.job))
     with (
         profiling(config.profiling, records.run_folder(config), world, done) as profile,
@@ -104,7 +104,8 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
                 profile(step)
                 _save(trainer, step, stats, is_last, saves, faults)
             faults.raise_first()
-            is_warm = is_warm or _end_warm_up(state, stats, watchdog)
+            if step == steps[0]:
+                _end_warm_up(state, watchdog)
             if is_last:
                 break
             if step % config.training.gc_freq == 0:
@@ -118,16 +119,12 @@ def _first_timeout(job: Job) -> int:
     return job.config.comm.init_timeout_seconds + compiling_s
 
 
-def _end_warm_up(state: TrainState, stats: StepStats, watchdog: Watchdog) -> bool:
-    """Shorten the timeout once nothing is left to compile, and return whether that is so."""
+def _end_warm_up(state: TrainState, watchdog: Watchdog) -> None:
+    """Shorten the timeout, now that nothing is left to compile."""
     config, world = state.job.config, state.world
-    # Exact dispatch runs eagerly, so a resume in the middle of it compiles only later.
-    if config.compile.enable and stats.ran_only_exact and not state.dispatch.always_exact:
-        return False
     if state.compiler and any(world.gather(state.compiler.has_given_up)):
         world.on_first(lambda: records.note_eager_blocks(config))
     watchdog.set_timeout(config.comm.train_timeout_seconds)
-    return True
 
 
 def _validate_if_due(trainer: Trainer, step: int, faults: Faults) -> dict[str, float]:

@@ -18,7 +18,8 @@ from titanlite.parallel import recompute_rules
 from titanlite.parallel.casting import Casting, cast_during, cast_whole_model
 from titanlite.parallel.collectives import Group
 from titanlite.parallel.context_parallel import apply_context_parallel, balance_whole_rows
-from titanlite.parallel.expert_parallel import apply_expert_parallel
+from titanlite.parallel.expert_parallel import GatheringDispatcher, link_layers, split_experts
+from titanlite.parallel.experts.lanes import Place
 from titanlite.parallel.fsdp import apply_fsdp
 from titanlite.parallel.gradient_sums import GradientSums
 from titanlite.parallel.local_weights import LocalWeights
@@ -27,6 +28,7 @@ from titanlite.parallel.pair_dispatch import ALONE, apply_pair_dispatch
 from titanlite.parallel.pipeline import balance, split_stages
 from titanlite.parallel.side_by_side import gather_side_by_side
 from titanlite.parallel.tensor_parallel import apply_tensor_parallel
+from titanlite.train.dispatch_policy import CapacityPolicy, DispatchPolicy, PlainPolicy
 from titanlite.train.invariance import seed_each_block
 from titanlite.train.job import Job
 from titanlite.transforms.compile import BlockCompiler
@@ -53,6 +55,7 @@ class RankModel:
     local_weights: LocalWeights = field(default_factory=LocalWeights)
     exact_sums: GradientSums | None = None
     """It is set under `debug.layout_invariant`."""
+    dispatch: DispatchPolicy = field(default_factory=PlainPolicy)
 
 
 def add_loss_terms(part: RankModel) -> None:
@@ -126,8 +129,25 @@ def context_parallel(part: RankModel) -> None:
 
 
 def expert_parallel(part: RankModel) -> None:
-    if (mesh := part.world.expert_mesh) is not None:
-        apply_expert_parallel(part.model, mesh, part.job.config.parallelism.expert_capacity_factor)
+    job, world, config = part.job, part.world, part.job.config
+    if (mesh := world.expert_mesh) is None:
+        return
+    split_experts(part.model, mesh)
+    if job.kernels.experts == "reference":
+        for layer in part.model.routers:
+            part.model.blocks[layer].moe.dispatcher = GatheringDispatcher(Group.of(mesh))
+    elif not config.debug.layout_invariant:
+        place = Place(job.routes, mesh.get_group(), world.expert_hops, world.device)
+        recompute = config.activation_checkpoint
+        stages = [link_layers(stage, place, recompute) for stage in part.stages.values()]
+        is_first = world.rank % world.stage_ranks == 0
+        part.dispatch = CapacityPolicy(
+            place, stages, job.model.moe_layers, _is_exact(job), is_first
+        )
+
+
+def _is_exact(job: Job) -> bool:
+    return job.config.parallelism.expert_dispatch == "exact" and job.layout.expert > 1
 
 
 def invariant_sums(part: RankModel) -> None:
@@ -139,7 +159,8 @@ def invariant_sums(part: RankModel) -> None:
     part.exact_sums = GradientSums(world, part.trained_names, terms, job.kernels.update)
     group = ALONE if world.expert_mesh is None else Group.of(world.expert_mesh)
     capacity_factor = config.parallelism.expert_capacity_factor
-    apply_pair_dispatch(part.model, group, capacity_factor, part.exact_sums)
+    dispatchers = apply_pair_dispatch(part.model, group, capacity_factor, part.exact_sums)
+    part.dispatch = PlainPolicy(dispatchers, _is_exact(job))
     keep_language_losses(part.model)
 
 

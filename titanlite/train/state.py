@@ -63,7 +63,6 @@ def state_of(part: RankModel) -> TrainState:
     if job.layout.pipeline > 1:
         seq_len = config.training.seq_len
         pipeline = Pipeline(part.stages, world, job.batching, seq_len, job.target.dtype)
-    always_exact = config.parallelism.expert_dispatch == "exact" and job.layout.expert > 1
     names, sums = part.trained_names, part.exact_sums
     collector = (
         ExactStatsCollector(part.model, names, world, sums)
@@ -89,6 +88,6 @@ def state_of(part: RankModel) -> TrainState:
         optimizer=Optimizer(part.model, config, job.kernels.update),
         collector=collector,
         skip_policy=SkipPolicy(config.training),
-        dispatch=DispatchPolicy(always_exact),
+        dispatch=part.dispatch,
         callbacks=Callbacks(config, part.model, world.rank),
     )

@@ -19,12 +19,12 @@ def train_step(state: TrainState, batch: Batch, lr: float, notes: Mapping[str, f
     exact = state.dispatch.exact
     on_device = forward_backward(state, batch, notes, exact)
     stats = on_device.read()
-    state.dispatch.observe(stats.overflowed)
-    replayed = stats.overflowed and not exact
+    replayed = not exact and state.dispatch.overflowed(stats)
     if replayed:  # Some tokens missed their experts. That pass has changed nothing but gradients.
         state.optimizer.zero_grad()
         on_device = forward_backward(state, batch, notes, exact_dispatch=True)
         stats = on_device.read()
+    state.dispatch.observe(stats)
     skipped = state.skip_policy.skip_reason(
         stats.loss, stats.grad_norm, stats.grad_norms, stats.out_of_range
     )
@@ -45,10 +45,12 @@ def forward_backward(
     key = f"{state.job.config.debug.seed}/step {batch.step}/rank {state.world.rank}"
     seed_generators(state.world.device, seed_of(key))
     numbered = enumerate(batch.microbatches, state.world.data_rank * len(batch.microbatches))
-    microbatches = [inputs(state, part, batch, exact_dispatch, n) for n, part in numbered]
+    microbatches = [inputs(state, part, batch, number) for number, part in numbered]
+    state.dispatch.prepare(exact_dispatch)
     with state.buffers.unchanged():
         loss = state.runner.train(microbatches)
-    return state.collector.collect(loss, [each.context.outputs for each in microbatches], notes)
+    outputs = [each.context.outputs for each in microbatches]
+    return state.collector.collect(loss, outputs, notes, state.dispatch.take_loads())
 
 
 def update(state: TrainState, stats: DeviceStats, step: int, lr: float, clip: float) -> None:
@@ -60,22 +62,19 @@ def update(state: TrainState, stats: DeviceStats, step: int, lr: float, clip: fl
     state.callbacks.call("after_update", step)
 
 
-def inputs(
-    state: TrainState, part: Microbatch, batch: Batch, exact_dispatch: bool, number: int = 0
-) -> Inputs:
+def inputs(state: TrainState, part: Microbatch, batch: Batch, number: int = 0) -> Inputs:
     """Return this rank's tokens of a microbatch, on its device. `number` counts over all ranks."""
     world, kernels, seed = state.world, state.job.kernels, state.job.config.debug.seed
     tokens, labels, positions, documents = part.to(world.device)
     if positions is None:
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
     context = ForwardContext(
-        kernels=dataclasses.replace(kernels, saves_memory=True) if exact_dispatch else kernels,
+        kernels=kernels,
         positions=world.own_positions(positions),
         documents=documents,
         # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
         token_weight=1 / batch.tokens,
         row_weight=1 / batch.rows,
-        exact_dispatch=exact_dispatch,
         seed_key=f"{seed}/step {batch.step}/microbatch {number}/part {world.sequence_rank}",
     )
     return Inputs(world.own_tokens(tokens), world.own_tokens(labels), context)

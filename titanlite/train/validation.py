@@ -28,6 +28,7 @@ def validate(state: TrainState, batches: BatchSource, faults: Faults) -> dict[st
     tokens = text_bytes = 0
     unreadable = None
     state.runner.set_training(False)
+    state.dispatch.prepare(exact=True)
     for first in range(0, text.rows, size * world.layout.data):
         first += world.data_rank * size
         try:
@@ -37,7 +38,7 @@ def validate(state: TrainState, batches: BatchSource, faults: Faults) -> dict[st
             unreadable = unreadable or error
         summed = Batch([part], rows=1, tokens=1)
         number = first // size
-        share = state.runner.evaluate(inputs(state, part, summed, True, number))
+        share = state.runner.evaluate(inputs(state, part, summed, number))
         loss += to_digits(share) if is_exact else share
         if world.sequence_rank or world.pipeline_rank:
             continue  # Another rank counts these rows' tokens.

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from titanlite import torch_private
@@ -36,8 +37,8 @@ class BlockCompiler:
             wrap(block, self._run)
 
     def _run(self, forward: Forward, x: Tensor, context: ForwardContext) -> Tensor:
-        # Exact dispatch's shapes follow the routing. Validation uses it, and so compiles nothing.
-        if not context.exact_dispatch and not self.has_given_up:
+        # Validation is too short to repay a second compile.
+        if torch.is_grad_enabled() and not self.has_given_up:
             if context.documents is not None:  # Their number is the one size that varies.
                 torch_private.mark_length_dynamic(context.documents)
             try:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from titanlite.config.schema import Lora
 from titanlite.nn.config import ModelConfig
 from titanlite.nn.decoder import Decoder
+from titanlite.nn.experts import Experts
 from titanlite.nn.init import ZEROS, Init
-from titanlite.nn.moe import Experts
 from titanlite.nn.roles import Role, module_roles
 from titanlite.ops.experts.adapted import Adapters
 from titanlite.transforms.patterns import check_patterns
@@ -46,7 +46,7 @@ def add_adapters(model: Decoder, config: Lora, dtype: torch.dtype) -> None:
         if isinstance(module, Experts):
             _add_factors(module, "w13", config.rank, dtype)
             _add_factors(module, "w2", config.rank, dtype)
-            wrap(module, functools.partial(_adapted_experts, module, scale(config)), "compute")
+            wrap(module, functools.partial(_adapters_of, module, scale(config)), "adapters")
         else:
             _add_factors(module, "weight", config.rank, dtype)
             wrap(module, functools.partial(_adapted_linear, module, scale(config)))
@@ -62,14 +62,11 @@ def _adapted_linear(linear: Any, scale: float, forward: Callable[..., Tensor], x
     return out + F.linear(F.linear(x, linear.weight_lora_a) * scale, linear.weight_lora_b)
 
 
-def _adapted_experts(
-    experts: Any, scale: float, compute: Callable[..., Tensor], *args: Any, **options: Any
-) -> Tensor:
-    adapters = Adapters(
+def _adapters_of(experts: Any, scale: float, _: Callable[[], None]) -> Adapters:
+    return Adapters(
         *_padded(experts.w13_lora_a * scale, experts.w13_lora_b),
         *_padded(experts.w2_lora_a * scale, experts.w2_lora_b),
     )
-    return compute(*args, **options, adapters=adapters)
 
 
 def _padded(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

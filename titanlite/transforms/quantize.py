@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from titanlite.config.schema import Quantize
 from titanlite.errors import UserError
 from titanlite.nn.decoder import Decoder
-from titanlite.nn.moe import Experts
+from titanlite.nn.experts import Experts
 from titanlite.nn.roles import Role, module_roles
 from titanlite.ops.quant.formats import Precision
 from titanlite.ops.quant.linear import quantized_linear
@@ -79,9 +79,7 @@ def convert(
 def _quantize(module: Any, precision: Precision) -> None:
     module.precision = precision
     module.extra_repr = functools.partial("{} {}".format, module.extra_repr(), precision.recipe)
-    if isinstance(module, Experts):
-        module.compute = functools.partial(module.compute, precision=precision)
-    else:
+    if not isinstance(module, Experts):
         module.forward = functools.partial(_quantized_forward, module)
 
 

@@ -37,6 +37,11 @@ def is_recomputed(layer: int, config: ActivationCheckpoint) -> bool:
     return config.mode != "none" and (layer + 1) % every == 0
 
 
+def is_recomputed_whole(layer: int, config: ActivationCheckpoint) -> bool:
+    in_part = config.mode == "selective" and not config.selective_ac_option.isdecimal()
+    return is_recomputed(layer, config) and not in_part
+
+
 def apply_recompute(
     model: Decoder, config: ActivationCheckpoint, is_routing: Keeps, is_transfer: Keeps
 ) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from titanlite.ops import swiglu
 from titanlite.ops.backends import needs_triton
-from titanlite.ops.compiler import fused
+from titanlite.ops.compiler import fused, fused_over_rows
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.grouped import ExpertTiling
 
@@ -60,6 +60,7 @@ class TorchRows:
 
     def __init__(self, tiling: ExpertTiling, ids: Tensor, compiler: str = "") -> None:
         self.tiling, self.ids, self.compiler = tiling, ids, compiler
+        self.fuse = fused_over_rows if tiling.padded else fused  # Capacities change.
 
     def gather(self, by_token: Tensor, rows: slice) -> Tensor:
         return by_token.index_select(0, self.tiling.tokens[rows])
@@ -72,7 +73,7 @@ class TorchRows:
                 pre[rows].add_(grouped.expand_bias(bias, counts, rows.stop - rows.start))
         activate: Callable[..., Tensor] = swiglu.weighted_activation
         if self.compiler:
-            activate = fused(swiglu.weighted_activation, self.compiler)
+            activate = self.fuse(swiglu.weighted_activation, self.compiler)
         return activate(pre, tiling.scores[:, None], tiling.limit)
 
     def activate_backward(
@@ -86,7 +87,7 @@ class TorchRows:
     ) -> Tensor:
         backward: Callable[..., Tensor] = swiglu.weighted_activation_backward
         if self.compiler:
-            backward = fused(swiglu.fusable_activation_backward, self.compiler)
+            backward = self.fuse(swiglu.fusable_activation_backward, self.compiler)
         results = *grad_pre[rows].chunk(2, -1), weighted[rows]
         return backward(
             grad, pre[rows], self.tiling.scores[rows, None], self.tiling.limit, *results

@@ -74,7 +74,8 @@ class TritonRows:
             {**constants, **tile, "num_warps": 8 if self.trains_bias else 4},
         )
         if bias_sums is not None and tile_ends is not None:
-            self.bias_sums_of_blocks.append(sum_by_expert(bias_sums, tile_ends))
+            dtype = pre.dtype if len(tiling.row_blocks) == 1 else torch.float32
+            self.bias_sums_of_blocks.append(sum_by_expert(bias_sums, tile_ends, dtype))
         return grad_scores
 
     def combine(self, product: Callable[[slice], Tensor]) -> Tensor:
@@ -115,9 +116,9 @@ def combine(tiling: ExpertTiling, product: Callable[[slice], Tensor]) -> Tensor:
     return out
 
 
-def sum_by_expert(rows: Tensor, ends: Tensor) -> Tensor:
+def sum_by_expert(rows: Tensor, ends: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     width = rows.shape[1]
-    out = rows.new_empty(len(ends), width)
+    out = rows.new_empty(len(ends), width, dtype=dtype)
     # A rank may have few experts, so narrow tiles are what gives the card enough programs.
     grid, constants = (cdiv(width, 64), len(ends)), {"N": width, "BM": 128, "BN": 64}
     launch.run(sums.bias_kernel, grid, (rows.contiguous(), ends, out), constants)

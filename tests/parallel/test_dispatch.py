@@ -1,0 +1,81 @@
+"""Each way that tokens can take to their experts, against one process."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests.parallel.test_expert import PENALTIES, alone, collapse, recompute
+from tests.support.jobs import assert_same_training, flags, observe
+from tests.support.layouts import fill_zeros
+from titanlite.parallel.experts.lanes import lanes_of
+from titanlite.parallel.experts.sizes import Sizes
+
+P = "--parallelism."
+FOUR = f"{P}expert_parallel_degree=4"
+NODES = f"{P}ranks_per_node=2"
+ROOMY = f"{P}expert_capacity_factor=4"
+# One has shared experts and so sends two halves. The other computes an own piece.
+FAMILIES = ["deepseek_v3", "gpt_oss"]
+
+
+def lean(rounds, state):
+    fill_zeros(state)
+    policy = state.dispatch
+    policy.capacities.tables *= 2
+    policy.resize()
+    for layer, lanes in policy.lanes.items():
+        policy.lanes[layer] = lanes_of(Sizes(lanes.sizes.table, rounds, True), policy.place)
+
+
+def expected(family):
+    return alone(family, *PENALTIES, prepare=fill_zeros)
+
+
+@pytest.mark.parametrize("dispatch", ["static", "exact"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_nodes_of_two_ranks_give_one_processs_gradients(family, dispatch):
+    words = flags(family, *PENALTIES, FOUR, NODES, ROOMY, f"{P}expert_dispatch={dispatch}")
+    assert_same_training(observe(4, words, 2, fill_zeros), expected(family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "mode", "more"),
+    [
+        ("deepseek_v3", "full", []),
+        ("gpt_oss", "experts", []),
+        ("gpt_oss", "op", ["--compile.enable", "--compile.backend=aot_eager"]),
+    ],
+)
+def test_two_nodes_hold_under_recomputation_and_the_compiler(family, mode, more):
+    words = flags(family, *PENALTIES, FOUR, NODES, ROOMY, *recompute(mode), *more)
+    assert_same_training(observe(4, words, 1, fill_zeros), expected(family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rounds", "more"), [(1, []), (3, []), (3, [NODES, *recompute("full")])])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lean_layers_and_rounds_give_one_processs_gradients(family, rounds, more):
+    words = flags(family, *PENALTIES, FOUR, ROOMY, *more)
+    actual = observe(4, words, 1, functools.partial(lean, rounds))
+    assert_same_training(actual, expected(family))
+    assert not actual.reports[0].replayed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], [NODES]], ids=["one hop", "two hops"])
+@pytest.mark.parametrize(("family", "top_k"), [("gpt_oss", 1), ("deepseek_v3", 2)])
+def test_a_collapsed_router_is_replayed_once_and_then_runs_in_rounds(family, top_k, more):
+    model = f"--model.args.top_k={top_k}", *PENALTIES
+    actual = observe(4, flags(family, *model, FOUR, *more), 3, collapse)
+    one = observe(1, flags(family, *model), 3, collapse)
+    assert [report.replayed for report in actual.reports] == [True, False, False]
+    for ours, theirs in zip(actual.reports, one.reports, strict=True):
+        np.testing.assert_allclose(ours.squares, theirs.squares, rtol=2e-4, atol=1e-12)
+    np.testing.assert_allclose(actual.reports[0].squares, one.reports[0].squares, 2e-5, 1e-14)
+
+
+def test_the_reference_experts_get_every_token():
+    words = flags("gpt_oss", *PENALTIES, FOUR, "--kernels.experts=reference")
+    assert_same_training(observe(4, words, 1, fill_zeros), expected("gpt_oss"))

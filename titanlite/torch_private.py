@@ -237,6 +237,13 @@ def fsdp_phases() -> tuple[type, dict[str, bool]]:
     return FSDPParamGroup, {"unshard": True, "wait_for_unshard": True, "post_backward": False}
 
 
+def dcp_place(file: str, offset: int, length: int) -> Any:
+    """Return torch.distributed.checkpoint's record of where a shard lies."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
 def collectives_started(group: Any) -> int:
     return group._get_sequence_number_for_group()
 

@@ -21,8 +21,8 @@ from tests.support.saves import (
     succeed,
     tensors,
 )
-from titanlite.checkpoint import store
-from titanlite.checkpoint.dcp import write_tensors
+from titanlite.checkpoint import shard_writer, store
+from titanlite.checkpoint.shard_writer import write_tensors
 from titanlite.files import sha256
 
 DATA = "__0_0.distcp"
@@ -127,11 +127,11 @@ def on_a_full_disk(words, culprit):
         if int(os.environ.get("RANK", 0)) == culprit:
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
         try:
-            write_tensors(*arguments)
+            return write_tensors(*arguments)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
-    with mock.patch.object(store, "write_tensors", write):
+    with mock.patch.object(shard_writer, "write_tensors", write):
         return command(*words)
 
 
@@ -154,7 +154,7 @@ def write_a_large_tensor_to_a_full_disk(folder):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, before[1]))
     try:
-        write_tensors({"large": torch.zeros(2**20)}, folder, torch.distributed.group.WORLD)
+        write_tensors([torch.zeros(2**20)], [True], folder / DATA)
     except OSError as error:
         return error.errno
     finally:

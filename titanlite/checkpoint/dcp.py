@@ -1,22 +1,21 @@
-"""Writes torch.distributed.checkpoint's files, and reads them without running code from them."""
+"""Reads torch.distributed.checkpoint's files, without running code from them."""
 
 import functools
 import pickle
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
+from titanlite.checkpoint.index import METADATA, Chunk, Entry, TableIndex, has_table
 from titanlite.checkpoint.pieces import Piece, assemble
 from titanlite.checkpoint.wrapped_tensors import load_tensor
 from titanlite.errors import UserError
 from titanlite.nn.init import Region
 
-METADATA = ".metadata"
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": {
         "Metadata",
@@ -49,26 +48,30 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Writer(dcp.FileSystemWriter):
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+class _PickledIndex:
+    """For checkpoints that have only PyTorch's index."""
+
+    def __init__(self, folder: Path) -> None:
         try:
-            return super().write_data(plan, planner)
-        except RuntimeError as error:
-            # torch.save answers a failed write with an error of its own, about a file position.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
+            with (folder / METADATA).open("rb") as stream:
+                metadata = _Unpickler(stream).load()
+            self.places = metadata.storage_data
+            stored = metadata.state_dict_metadata.items()
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            raise UserError(f"cannot read {folder / METADATA}: {error}.") from None
+        self.stored = {name: e for name, e in stored if isinstance(e, TensorStorageMetadata)}
+        self.entries = {
+            name: Entry(str(each.properties.dtype).removeprefix("torch."), tuple(each.size))
+            for name, each in self.stored.items()
+        }
 
-
-def write_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup) -> None:
-    """Write the shards. Every rank of `group` calls this, on any thread: it uses no GPU stream."""
-    writer = _Writer(folder, per_thread_copy_ahead=0)
-    try:
-        dcp.save(tensors, storage_writer=writer, process_group=group)
-    except dcp.CheckpointException as failure:
-        first_failure = next(iter(failure.failures.values()))
-        cause: Any = first_failure[0]  # The exception comes with its traceback.
-        raise cause if isinstance(cause, OSError) else OSError(0, str(cause)[:200]) from None
+    def chunks(self, name: str, region: Region) -> Iterator[Chunk]:
+        for chunk in self.stored[name].chunks:
+            if place := self.places.get(MetadataIndex(name, chunk.offsets)):
+                file = Path(place.relative_path).name
+                yield Chunk(
+                    list(chunk.offsets), list(chunk.sizes), file, place.offset, place.length
+                )
 
 
 class DcpTensors:
@@ -76,34 +79,26 @@ class DcpTensors:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            with (folder / METADATA).open("rb") as stream:
-                metadata = _Unpickler(stream).load()
-            self.places = metadata.storage_data
-            entries = metadata.state_dict_metadata.items()
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise UserError(f"cannot read {folder / METADATA}: {error}.") from None
-        self.entries = {name: e for name, e in entries if isinstance(e, TensorStorageMetadata)}
-        self.shapes = {name: tuple(entry.size) for name, entry in self.entries.items()}
+        self.index = TableIndex(folder) if has_table(folder) else _PickledIndex(folder)
+        self.shapes = {name: entry.shape for name, entry in self.index.entries.items()}
 
     def read(self, name: str, region: Region) -> Tensor:
-        entry = self.entries[name]
         if any(s.start == s.stop for s in region):
-            return torch.empty([s.stop - s.start for s in region], dtype=entry.properties.dtype)
+            dtype = getattr(torch, self.index.entries[name].dtype)
+            return torch.empty([s.stop - s.start for s in region], dtype=dtype)
         pieces = (
-            Piece(chunk.offsets, chunk.sizes, functools.partial(self._chunk, name, chunk.offsets))
-            for chunk in entry.chunks
+            Piece(chunk.starts, chunk.sizes, functools.partial(self._chunk, name, chunk))
+            for chunk in self.index.chunks(name, region)
         )
         return assemble(name, pieces, region, self.folder)
 
-    def _chunk(self, name: str, offsets: torch.Size, region: Region) -> Tensor:
-        place = self.places[MetadataIndex(name, offsets)]
-        file = self.folder / Path(place.relative_path).name
+    def _chunk(self, name: str, chunk: Chunk, region: Region) -> Tensor:
+        file = self.folder / chunk.file
         try:
             with file.open("rb") as stream:
-                stream.seek(place.offset)
-                chunk = load_tensor(stream.read(place.length))
+                stream.seek(chunk.offset)
+                shard = load_tensor(stream.read(chunk.length))
         except Exception as error:
             reason = getattr(error, "strerror", "it is cut off or damaged")
             raise UserError(f"cannot read {name} from {file}: {reason}.") from None
-        return chunk[region]
+        return shard[region]

@@ -11,7 +11,7 @@ from titanlite import hub
 from titanlite.checkpoint import store, torchtitan_numerics
 from titanlite.checkpoint.adapted import PEFT_CONFIG, from_checkpoint, from_peft
 from titanlite.checkpoint.base import places
-from titanlite.checkpoint.dcp import METADATA
+from titanlite.checkpoint.index import METADATA
 from titanlite.checkpoint.safetensor_files import SHARDED, has_safetensors
 from titanlite.checkpoint.torchtitan import TorchtitanDcp, TorchtitanHf
 from titanlite.checkpoint.weights import Checkpoint, HuggingFace, WeightSource

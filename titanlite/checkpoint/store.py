@@ -13,10 +13,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from titanlite.checkpoint.dcp import write_tensors
+from titanlite.checkpoint.shard_writer import ShardWriter
 from titanlite.config.load import read_json
-from titanlite.errors import RunFailure, UserError
+from titanlite.errors import RunFailure, UserError, gist
 from titanlite.files import flush, sha256
+from titanlite.parallel.objects import gather_all
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +84,11 @@ def set_aside(checkpoint: Path, why: str) -> Path:
 
 
 def save(
-    target: Path, tensors: dict[str, Tensor], files: dict[str, str], group: dist.ProcessGroup
+    target: Path, tensors: dict[str, Tensor], files: dict[str, str], writer: ShardWriter
 ) -> None:
-    """Write a checkpoint. Every rank of `group` calls this, and all of them fail if one does."""
+    """Write a checkpoint. Every rank calls this, and all of them fail if one does."""
     partial = target.with_name(f".{target.name}.partial")
-    rank = dist.get_rank(group)
+    group, rank = writer.group, writer.group.rank()
 
     def together(action: Callable[[], Any], first_only: bool = False) -> list[Any]:
         """Run `action` and gather each rank's result. If it fails on one rank, all of them raise."""
@@ -95,8 +96,9 @@ def save(
             result = action() if rank == 0 or not first_only else None
         except OSError as error:
             result = error
-        results: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(results, result, group=group)
+        except Exception as error:  # The other ranks must hear of it, or they would wait forever.
+            result = OSError(0, gist(error))
+        results = gather_all(result, group)
         if errors := [each for each in results if isinstance(each, OSError)]:
             message = _cannot_save(target, errors[0])
             if rank == 0:
@@ -121,15 +123,9 @@ def save(
                 0, f"rank {rank} cannot see it, and it must be on storage that all nodes share"
             )
 
-    def write() -> dict[str, str]:
-        write_tensors(tensors, partial, group)
-        names = [file.name for file in partial.glob(f"__{rank}_*")]
-        if rank == 0:
-            names += [*files, ".metadata"]
-        return {name: sha256(partial / name) for name in names}
-
     def commit(checksums_by_rank: list[dict[str, str]]) -> None:
         checksums = {name: value for part in checksums_by_rank for name, value in part.items()}
+        checksums |= {name: sha256(partial / name) for name in files} | writer.write_index(partial)
         (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=1))
         flush(partial / CHECKSUMS)
         flush(partial)
@@ -138,7 +134,9 @@ def save(
 
     together(begin, first_only=True)
     together(check_visible)
-    checksums_by_rank = together(write)
+    writer.prepare(tensors)
+    checksums_by_rank = together(lambda: writer.write_shards(tensors, partial))
+    writer.update_index()
     together(lambda: commit(checksums_by_rank), first_only=True)
 
 

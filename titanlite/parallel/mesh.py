@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from titanlite import torch_private
 from titanlite.errors import UserError
+from titanlite.parallel import objects
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.stopwatch import Stopwatch
 
@@ -109,22 +110,24 @@ class World:
         return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
     def gather(self, value: Any) -> list[Any]:
-        """Return every rank's `value`, however long the others take."""
-        values = [None] * self.layout.ranks
-        dist.all_gather_object(values, value, group=self.patient)
-        return values
+        """Return every rank's small `value`, however long the others take."""
+        return objects.gather_all(value, self.patient)
+
+    def distinct(self, value: Any) -> list[Any]:
+        """Return the ranks' values in their order, without repeats."""
+        return [each for each, _ranks in objects.distinct(value, self.patient, self.gather)]
 
     def on_first(self, function: Callable[[], Any]) -> Any:
         """Run `function` on rank 0 alone. Every rank gets its result, or its `UserError`."""
         return self.on_each(function if self.rank == 0 else lambda: None)[0]
 
     def on_each(self, function: Callable[[], Any]) -> list[Any]:
-        """Run `function` everywhere. Every rank gets all results, or the first `UserError`."""
+        """Run `function` everywhere. Every rank gets the distinct results, or the first `UserError`."""
         try:
             result = function()
         except UserError as error:
             result = error
-        results = self.gather(result)
+        results = self.distinct(result)
         for result in results:
             if isinstance(result, UserError):
                 raise result

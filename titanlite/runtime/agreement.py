@@ -7,24 +7,25 @@ import collections
 import socket
 from typing import Any
 
-import torch.distributed as dist
-
 from titanlite.errors import UserError
+from titanlite.parallel.objects import distinct, gather_all
 
 
 def check_agreement(facts: dict[str, Any]) -> None:
     """Raise on every rank if `facts` differ, naming a rank in the minority. All ranks call this."""
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, (socket.gethostname(), {k: repr(v) for k, v in facts.items()}))
-    problems = []
-    for key in sorted({key for _, each in gathered for key in each}):
-        values = [each.get(key, "nothing") for _, each in gathered]
+    mine = {key: repr(value) for key, value in facts.items()}
+    kinds = distinct(mine, None, lambda digest: gather_all(digest, None))
+    if len(kinds) == 1:
+        return
+    hosts, problems = gather_all(socket.gethostname(), None), []
+    for key in sorted({key for each, _ in kinds for key in each}):
+        by_rank = {rank: each.get(key, "nothing") for each, ranks in kinds for rank in ranks}
+        values = [by_rank[rank] for rank in range(len(hosts))]
         usual, _ = collections.Counter(values).most_common(1)[0]
         if odd := [rank for rank, value in enumerate(values) if value != usual]:
-            host, _ = gathered[odd[0]]
             more = f" (and {len(odd) - 1} more)" if len(odd) > 1 else ""
             problems.append(
-                f"rank {odd[0]} on {host}{more} has {key} = {values[odd[0]]}, and "
+                f"rank {odd[0]} on {hosts[odd[0]]}{more} has {key} = {values[odd[0]]}, and "
                 f"rank {values.index(usual)} has {usual}."
             )
     if problems:

@@ -5,7 +5,7 @@ import resource
 
 from titanlite.errors import UserError
 
-# The job's store has two clients on each rank, and a save gathers every rank's plan on rank 0.
+# The job's store has up to three clients on each rank. Only the process that serves it needs these.
 SOCKETS_PER_RANK = 3
 OTHER_FILES = 256
 

@@ -211,15 +211,23 @@ class Watchdog:
         time.sleep(linger_s)
         os._exit(1)
 
+    def _answers(self, ranks: range) -> Iterator[tuple[int, bytes]]:
+        """Fetch those that are there. A request for each would outlast the others' patience."""
+        keys, half = [f"answer/{rank}" for rank in ranks], len(ranks) // 2
+        if self.store.check(keys):
+            yield from zip(ranks, self.store.multi_get(keys), strict=True)
+        elif half:
+            yield from self._answers(ranks[:half])
+            yield from self._answers(ranks[half:])
+
     def _blame(self) -> str:
         keys = [f"answer/{rank}" for rank in range(self.ranks)]
         deadline = time.monotonic() + ANSWER_SECONDS
         while not self.store.check(keys) and time.monotonic() < deadline:
             time.sleep(0.1)
         progress, frames = {}, {}
-        for rank, key in enumerate(keys):
-            if self.store.check([key]):
-                progress[rank], frames[rank] = json.loads(self.store.get(key))
+        for rank, answer in self._answers(range(self.ranks)):
+            progress[rank], frames[rank] = json.loads(answer)
 
         def named(ranks: list[int]) -> str:
             more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""

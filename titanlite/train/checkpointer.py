@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from titanlite.checkpoint import store
 from titanlite.checkpoint.export import export, hf_config
 from titanlite.checkpoint.find import open_model
+from titanlite.checkpoint.shard_writer import ShardWriter
 from titanlite.checkpoint.stateful import Stateful, split
 from titanlite.checkpoint.weights import BALANCING_BIAS
 from titanlite.config.render import to_toml
@@ -73,7 +74,7 @@ class Checkpointer:
         self.settings, self.folder = job.config.checkpoint, checkpoint_folder(job.config)
         self.enabled = saves_checkpoints(job)
         # A background save talks while training does, so it has a group of its own.
-        self.group = world.new_patient_group() if self.enabled else None
+        self.writer = ShardWriter(world.new_patient_group()) if self.enabled else None
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
         self.staged: dict[str, Tensor] = {}
@@ -159,7 +160,7 @@ class Checkpointer:
         values = _merged(self.world.on_each(own_values))
         if self.world.layout.ranks > 1:  # Of a tensor that is not sharded, one rank's is saved.
             plain = {key: t for key, t in tensors.items() if not isinstance(t, DTensor)}
-            _merged(self.world.gather({key: t.double().sum().item() for key, t in plain.items()}))
+            _merged(self.world.distinct({key: t.double().sum().item() for key, t in plain.items()}))
         return tensors, values
 
     def _weights(self, in_export_dtype: bool) -> dict[str, Tensor]:
@@ -209,15 +210,15 @@ class Checkpointer:
         purge: bool,
         start: float,
     ) -> None:
-        assert self.group is not None
+        assert self.writer is not None
         first = self.world.rank == 0
         if first:  # Records must be at least as durable as the checkpoint that resumes them.
             records.flush_steps(records.run_folder(self.job.config))
-        store.save(target, tensors, files, self.group)
+        store.save(target, tensors, files, self.writer)
         log.info("Saved %s in %.1f s.", target, time.perf_counter() - start)
         if first and purge:
             store.purge(self.folder, self.settings.keep_latest_k, self.facts["run"]["id"])
-        torch.distributed.barrier(self.group)
+        torch.distributed.barrier(self.writer.group)
 
 
 def export_folder(checkpoint: Path) -> Path:

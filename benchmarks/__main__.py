@@ -41,6 +41,8 @@ SECTIONS = {
         "export": Part("parts.export", "an export's peak memory against the model's size"),
         "dispatch": Part("parts.dispatch", "the bytes that expert parallelism sends for a token"),
         "routing": Part("parts.routing", "replays and padding under real routing, on four ranks"),
+        "transfers": Part("parts.transfers", "the work that hides the tokens' transfers (dry GPU)"),
+        "ranks": Part("parts.ranks", "start-up, a step and a save's plan at 2,048 fake ranks"),
         "activations": Part("parts.activations", "what a rank keeps under each layout (dry GPU)"),
         "invariance": Part("parts.invariance", "what debug.layout_invariant costs (dry GPU)"),
         "frozen": Part("parts.frozen", "an 8-bit layer's peak, trained and frozen (dry GPU)"),

@@ -244,6 +244,19 @@ def dcp_place(file: str, offset: int, length: int) -> Any:
     return _StorageInfo(file, offset, length)
 
 
+def start_all_gather(whole: Tensor, part: Tensor, group: Any) -> Any:
+    """Later releases have new names for this and the next, and warn of the old ones."""
+    dist: Any = torch.distributed
+    call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return call(whole, part, group=group, async_op=True)
+
+
+def start_reduce_scatter(part: Tensor, whole: Tensor, group: Any) -> Any:
+    dist: Any = torch.distributed
+    call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return call(part, whole, group=group, async_op=True)
+
+
 def collectives_started(group: Any) -> int:
     return group._get_sequence_number_for_group()
 

@@ -12,6 +12,8 @@ from titanlite.plan.estimate import estimate_with_room_used, job_on
 from titanlite.train.job import Job
 
 RANKS = 8
+PINNED_FACTOR = 1.3
+"""Loads read as zero here. This is the padding that `python -m benchmarks routing` finds."""
 CONFIGS = {"deepseek_v3": "deepseek_v3_16b", "gpt_oss": "gpt_oss_20b", "llama3": "llama3_8b"}
 FOLDER = Path(__file__).parents[2] / "train_configs"
 TINY = ["--model.args.n_layers=2", "--training.seq_len=256", "--compile.no-enable"]
@@ -31,6 +33,8 @@ def measure(name: str, microbatches: int, setup: Setup) -> Result:
     path = FOLDER / f"{name}.toml"
     rows = RANKS * microbatches * load_config(path).training.local_batch_size
     flags = [ALWAYS_CLIP, f"--training.global_batch_size={rows}"]
+    if load_config(path).parallelism.expert_parallel_degree > 1:
+        flags.append(f"--parallelism.expert_capacity_factor={PINNED_FACTOR}")
     config = load_config(path, flags + (TINY if setup.tiny else ["--compile.enable"]))
     job, keeps = job_on(CARDS["h100"], config, RANKS), []
     if job.could_keep:

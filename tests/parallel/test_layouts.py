@@ -1,13 +1,17 @@
 """Tensor, context and pipeline parallelism against one process. all_layouts.py has every pair."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+import torch.distributed as dist
 
-from tests.support.jobs import make_state, random_batch, relative_gap
+from tests.support.jobs import assert_same_training, make_state, observe, random_batch, relative_gap
 from tests.support.layouts import (
     alone,
     assert_exact_and_repeatable,
     assert_like_one_process,
+    fill_zeros,
     options,
     split,
     words,
@@ -39,7 +43,7 @@ TWO_STEPS = [
     ("llama3", 4, "context fsdp second"),
     ("llama3", 4, "pipeline4 deep tied experts"),
     ("deepseek_v3", 4, "pipeline fsdp expert op"),
-    ("llama3", 4, "pipeline replicate tied second"),
+    ("llama3", 4, "pipeline replicate tied second eight_rows rounds"),
     ("gpt_oss", 4, "pipeline context exact rounds reshard full"),
     ("qwen3", 4, "pipeline interleaved tensor deep tied rounds reshard"),
     pytest.param("llama3", 4, "pipeline tensor compile", marks=pytest.mark.slow),
@@ -102,3 +106,33 @@ def test_each_token_is_routed_and_scored_by_one_rank():
     tokens, top_k = 4 * 16, 2
     expected = [tokens // 4] * 3, [tokens * top_k] * 2  # Two routers and the loss.
     assert on_ranks(4, tokens_seen, "tensor context expert") == [expected] * 4
+
+
+def sums_over_replicas(names):
+    config = load_config(None, words("llama3", names))
+    state = make_state(config)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+        forward_backward(state, random_batch(config, state.world, 1), {})
+    return reduce.call_count
+
+
+def test_a_pipelines_replicas_reduce_once_however_many_rounds_a_step_has():
+    once = on_ranks(4, sums_over_replicas, "pipeline replicate eight_rows")
+    assert min(once) > 2
+    assert on_ranks(4, sums_over_replicas, "pipeline replicate eight_rows rounds") == once
+
+
+def hook_projections(state):
+    fill_zeros(state)
+    for block in state.model.blocks.values():
+        for layer in (block.attention.wk, block.feed_forward.w3):
+            layer.register_forward_hook(lambda _, args, out: 2 * out)
+
+
+def test_a_hook_on_a_projection_still_acts_under_tensor_parallelism():
+    whole, halved = (
+        observe(n, words("llama3", names), 1, hook_projections)
+        for n, names in ((1, ""), (2, "tensor"))
+    )
+    assert_same_training(halved, whole)
+    assert whole.losses[0] != alone("llama3", "", 2).losses[0]

@@ -110,7 +110,8 @@ class ShardWriter:
         self.group = group
         self.holding: Holding | None = None
         self.share = np.zeros(0, bool)
-        self.places = self.indexed_places = np.zeros(0)
+        self.places: np.ndarray = np.zeros(0)
+        self.indexed_places = self.places
         self.plan: Plan | None = None
         self.index: dict[str, tuple[bytes, str]] = {}
         """On rank 0, each file's bytes and checksum."""

@@ -70,10 +70,11 @@ class GroupedQueryAttention(Mixer):
         self.k_norm = RmsNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.sinks = parameter(config.n_heads) if config.sinks else None
         self.inits = {"sinks": Init(config.output_std)}
+        self.project = project
         self.attend = CausalAttention(config)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        q, k, v = project(x, self.wq, self.wk, self.wv)
+        q, k, v = self.project(x, self.wq, self.wk, self.wv)
         q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in (q, k, v))
         q = context.rotate(self.q_norm(q))
         k = context.rotate(self.k_norm(k))

@@ -21,7 +21,7 @@ class FeedForward(nn.Module):
         self.w1 = Linear(config.dim, config.hidden_dim, config.input_std)
         self.w3 = Linear(config.dim, config.hidden_dim, config.output_std)
         self.w2 = Linear(config.hidden_dim, config.dim, config.output_std)
-        self.activation = swiglu
+        self.project, self.activation = project, swiglu
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.w2(self.activation(*project(x, self.w1, self.w3)))
+        return self.w2(self.activation(*self.project(x, self.w1, self.w3)))

@@ -44,11 +44,12 @@ class LatentAttention(Mixer):
         self.projections = ("wq_a" if self.q_rank else "wq", "wkv_a")
         self.sinks = parameter(heads) if config.sinks else None
         self.inits = {"sinks": Init(config.output_std)}
+        self.project = project
         self.attend = CausalAttention(config)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         nope, rope = self.nope_dim, self.rope_dim
-        q, kv = project(x, self.wq_a if self.q_rank else self.wq, self.wkv_a)
+        q, kv = self.project(x, self.wq_a if self.q_rank else self.wq, self.wkv_a)
         q = self.wq_b(self.q_norm(q)) if self.q_rank else q
         q_nope, q_rope = q.unflatten(-1, (-1, nope + rope)).split([nope, rope], -1)
         kv = kv.contiguous()  # As a view, it would keep q alive.

@@ -16,7 +16,7 @@ from titanlite.ops.merged_linear import merged_linear
 
 def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
     """Return each layer's result for `x`. The results may be views of one tensor."""
-    if not all(_is_plain(layer) and layer.lies_side_by_side for layer in layers):
+    if not all(is_plain(layer) and layer.lies_side_by_side for layer in layers):
         return tuple(layer(x) for layer in layers)
     biases = [layer.bias for layer in layers if layer.bias is not None]
     return merged_linear(x, [layer.weight for layer in layers], biases)
@@ -27,13 +27,13 @@ def mergeable_layers(model: nn.Module) -> Iterator[list[Linear]]:
     for module in model.modules():
         names = getattr(module, "projections", ())
         layers: list[Any] = [getattr(module, name, None) for name in names]
-        if layers and all(map(_is_plain, layers)):
+        if layers and all(map(is_plain, layers)):
             kinds = {(each.weight.dtype, each.in_features, each.bias is None) for each in layers}
             if len(kinds) == 1:
                 yield layers
 
 
-def _is_plain(layer: object) -> bool:
+def is_plain(layer: object) -> bool:
     """LoRA, 8 bits and a user's hooks all need the layer itself to be called."""
     return (
         type(layer) is Linear

@@ -22,6 +22,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor, Shard
+from torch.overrides import TorchFunctionMode
 
 from titanlite import torch_private
 from titanlite.nn.block import Block
@@ -91,6 +92,23 @@ def apply_fsdp(
         # The inner group is told too, or it would guess from the order in which forward finished.
         for module in later:
             module.set_modules_to_backward_prefetch(earlier)
+
+
+class SharedChunks(TorchFunctionMode):
+    """FSDP cuts each weight into a piece for every rank, so start-up would slow with their number.
+
+    On the meta device, pieces of one size can all be the same tensor.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.chunk or len(args) != 2 or not args[0].is_meta or not args[0].numel():
+            return func(*args, **kwargs)
+        (whole, count), dim = args, kwargs.get("dim", 0)
+        size = -(-whole.shape[dim] // count)
+        full, rest = divmod(whole.shape[dim], size)
+        pieces = [whole.narrow(dim, 0, size)] * full + [whole.narrow(dim, 0, rest)] * (rest > 0)
+        return pieces + [whole.narrow(dim, 0, 0)] * (count - len(pieces))
 
 
 def experts_of(model: Decoder) -> list[torch.nn.Module]:

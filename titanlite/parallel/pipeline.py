@@ -1,8 +1,9 @@
 """Pipeline parallelism: the layers are cut into stages, and microbatches flow through them."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from titanlite.nn.decoder import Decoder
 from titanlite.parallel.layout import Batching, Layout
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
+from titanlite.transforms.wrap import wrap
 
 FLOPS_PER_BYTE = 300  # An H100 computes this much in the time that it takes to move a byte.
 
@@ -80,12 +82,14 @@ class Pipeline:
         batching: Batching,
         seq_len: int,
         dtype: torch.dtype,
+        offloads: bool,
     ) -> None:
         assert world.pipeline_mesh is not None
         self.stages, self.world, self.dtype = stages, world, dtype
         self.group, self.last = world.pipeline_mesh.get_group(), world.layout.stages - 1
         self.per_round = batching.per_round
         self.round: Sequence[Inputs] = ()
+        self.is_last_round = True
         self.dim = next(iter(stages.values())).config.dim
         own = batching.microbatch, seq_len // world.layout.sequence
         tokens = torch.empty(own, dtype=torch.int64, device="meta")
@@ -110,6 +114,13 @@ class Pipeline:
         dist.all_reduce(torch.zeros(1, device=world.device), group=self.group)
         for module in stages.values():
             module.register_forward_pre_hook(self._look_up, prepend=True, with_kwargs=True)
+            if not offloads:  # What waited for the replicas' sum would stay on the card.
+                wrap(module, functools.partial(self._reduce, module), "set_requires_gradient_sync")
+
+    def _reduce(self, module: Any, set_sync: Callable[[bool], None], reduces: bool) -> None:
+        """The library reduces after each round. The sum over replicas can wait for the last."""
+        set_sync(reduces)
+        module.set_requires_all_reduce(reduces and self.is_last_round)
 
     def _look_up(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         """The library can only cut tensors by rows, so it is given each microbatch's number."""
@@ -124,6 +135,7 @@ class Pipeline:
         numbers = torch.arange(self.per_round, device="cpu")
         for start in range(0, len(microbatches), self.per_round):
             self.round = microbatches[start : start + self.per_round]
+            self.is_last_round = start + self.per_round >= len(microbatches)
             tokens = [torch.cat([each.tokens for each in self.round])] if 0 in self.stages else []
             found: list[Tensor] = []
             self.schedule.step(

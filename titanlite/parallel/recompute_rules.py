@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from titanlite.parallel import exchange
+from titanlite.parallel import exchange, overlapped_linear
 from titanlite.parallel.collectives import ops
 from titanlite.parallel.experts import operators  # noqa: F401 (It registers them.)
 
@@ -19,4 +19,4 @@ def is_transfer(op: Any, args: tuple[Any, ...]) -> bool:
         return args[0].dim() == 2
     ours = torch.ops.titanlite
     sums = ops.reduce_scatter_tensor.default, ours.bring_home.default, ours.trip_end.default
-    return op in (*sums, ours.trip_send.default)
+    return op in (*sums, overlapped_linear.SUM_OP, ours.trip_send.default)

@@ -3,6 +3,8 @@
 Between modules each rank holds a run of the tokens. Attention and the feed-forwards gather the
 tokens, compute with a share of the heads or of the width, and scatter the sums. All else, the
 routers and the loss included, works on the rank's own tokens with whole weights.
+
+In the built-in parts, the first and the last matmul run under those transfers.
 """
 
 import dataclasses
@@ -17,25 +19,35 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from titanlite.errors import UserError
+from titanlite.nn.attention import GroupedQueryAttention
 from titanlite.nn.context import ForwardContext, Outputs
 from titanlite.nn.decoder import Decoder
+from titanlite.nn.feed_forward import FeedForward
+from titanlite.nn.latent_attention import LatentAttention
+from titanlite.nn.projections import is_plain
 from titanlite.nn.sharding import sharding_of
 from titanlite.parallel.collectives import Group, gather_sequence, scatter_sequence
 from titanlite.parallel.mesh import World
+from titanlite.parallel.overlapped_linear import gather_and_project, project_and_scatter
 from titanlite.parallel.shards import distribute, local
 from titanlite.transforms.wrap import wrap
 
+# These read their input only through `self.project`, and end with their last linear layer.
+OVERLAPPING = (GroupedQueryAttention, LatentAttention, FeedForward)
 
-def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, adds_in_rank_order: bool) -> None:
-    """The layout has been checked against each part's `sharding`."""
+
+def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, adds_in_rank_order: bool) -> list[bool]:
+    """Return whether each part overlaps. The layout has been checked against their `sharding`."""
+    overlaps = []
     group = Group.of(mesh)._replace(adds_in_rank_order=adds_in_rank_order)
     for block in model.blocks.values():
         for part in (block.attention, block.moe.shared_experts if block.is_moe else block.ffn):
             if part is not None and sharding_of(type(part)).by_input:
-                _split(part, mesh, group)
+                overlaps.append(_split(part, mesh, group))
+    return overlaps
 
 
-def _split(part: Any, mesh: DeviceMesh, group: Group) -> None:
+def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
     sharding = sharding_of(type(part))
     if sharding.by_output:
         distribute(part, mesh, Shard(0), *sharding.by_output)
@@ -47,8 +59,47 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> None:
     distribute(last, mesh, Shard(1), "weight", "weight_lora_a")
     # Its bias is added once, after the ranks' results are summed. `LocalWeights` holds it back.
     last.defers_bias = last.bias is not None
+    layers: list[Any] = [
+        last,
+        *(getattr(part, name, None) for name in getattr(part, "projections", ())),
+    ]
+    is_trained = all(is_plain(layer) and layer.weight.requires_grad for layer in layers)
+    if type(part) in OVERLAPPING and is_trained and not group.adds_in_rank_order:
+        is_by_token = type(part) is FeedForward
+        wrap(part, functools.partial(_gathering, group, is_by_token), "project")
+        wrap(last, functools.partial(_scattering, last, group, is_by_token))
+        wrap(part, _shaped_as_input)
+        return True
     part.gather_tokens = functools.partial(gather_sequence, group=group)
     wrap(part, functools.partial(_sequence_parallel, part, last, group))
+    return False
+
+
+def _gathering(
+    group: Group, is_by_token: bool, project: Callable[..., Any], x: Tensor, *layers: Any
+) -> tuple[Tensor, ...]:
+    """A part that works `is_by_token` needs no order, and gets [ranks, tokens, width]."""
+    if not all(map(is_plain, layers)):  # A hook has been added since.
+        whole = x.flatten(0, 1)[None] if is_by_token else x
+        whole = gather_sequence(whole, group)
+        return project(whole.view(group.size, -1, x.shape[2]) if is_by_token else whole, *layers)
+    weights = [layer.weight for layer in layers]
+    out = gather_and_project(x.flatten(0, 1).contiguous(), weights, group.size, group.name)
+    if not is_by_token:
+        out = out.unflatten(1, x.shape[:2]).transpose(0, 1).flatten(1, 2)
+    results = zip(out.split([len(weight) for weight in weights], -1), layers, strict=True)
+    return tuple(each if layer.bias is None else each + layer.bias for each, layer in results)
+
+
+def _scattering(last: Any, group: Group, is_by_token: bool, _: Any, hidden: Tensor) -> Tensor:
+    if not is_by_token:
+        hidden = hidden.unflatten(1, (group.size, -1)).transpose(0, 1).flatten(1, 2)
+    out = project_and_scatter(hidden.contiguous(), last.weight, group.name)
+    return out + last.deferred_bias if last.defers_bias else out
+
+
+def _shaped_as_input(forward: Callable[..., Tensor], x: Tensor, context: ForwardContext) -> Tensor:
+    return forward(x, context).view_as(x)
 
 
 def _check_divides(part: nn.Module, name: str, outputs: int, group: Group) -> None:

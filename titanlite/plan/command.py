@@ -91,17 +91,20 @@ def describe(job: Job, plan: Plan) -> str:
     if job.model.mask_documents:
         lines.append("That leaves out attention, whose cost depends on the documents' lengths.")
     if kinds := sorted(plan.sent_within_node | plan.sent_across_nodes):
-        lines.append(f"  {'It sends, for':<17}{'within its node':>17}{'across nodes':>17}")
+        lines.append(
+            f"  {'It sends, for':<17}{'within its node':>17}{'across nodes':>17}{'exposed':>12}"
+        )
     for kind in kinds:
         near, far = (
             _size(sent.get(kind, 0)) for sent in (plan.sent_within_node, plan.sent_across_nodes)
         )
-        lines.append(f"  {kind:<17}{near:>17}{far:>17}")
+        lines.append(f"  {kind:<17}{near:>17}{far:>17}{plan.exposed_seconds[kind]:>10.3g} s")
     return "\n".join(
         [
             *lines,
             f"Lower bound on step time: {plan.step_seconds_lower_bound:.3g} s, at the card's and "
             "links' full rates. Real steps take longer.",
+            f"With the traffic that nothing hides, at those rates: {plan.overlapped_seconds:.3g} s.",
             f"Checkpoint: {_size(plan.checkpoint_bytes)}",
         ]
     )
@@ -152,17 +155,17 @@ def _search(config: Config, gpus: int, card: Card, as_json: bool) -> None:
         print(json.dumps({"results": listed, "gpus_needed": more and more.plan.gpus}, indent=2))
     elif found:
         print(
-            f"These fit {gpus} x {card.name}, at {rows} rows a step. They are ranked by `serial`: "
-            "compute\nand traffic one after another at full rate, which is no forecast.\n"
+            f"These fit {gpus} x {card.name}, at {rows} rows a step. They are ranked by `overlap`: "
+            "compute\nand the traffic that it does not hide, at full rate, which is no forecast.\n"
         )
-        print(f"{'serial s':>9}{'bound s':>9}{'GiB':>7}{'rows':>6}  {'recompute':<11}layout")
+        print(f"{'overlap s':>9}{'bound s':>9}{'GiB':>7}{'rows':>6}  {'recompute':<11}layout")
         for plan, changes in found[:SHOWN]:
             mode = changes.get(
                 "activation_checkpoint.selective_ac_option", changes["activation_checkpoint.mode"]
             )
             gib = (plan.peak_tensor_bytes + plan.allowance_bytes) / GIB
             print(
-                f"{plan.serial_seconds:9.3g}{plan.step_seconds_lower_bound:9.3g}{gib:7.1f}"
+                f"{plan.overlapped_seconds:9.3g}{plan.step_seconds_lower_bound:9.3g}{gib:7.1f}"
                 f"{plan.batching.microbatch:6}  {mode:<11}{plan.layout}"
             )
         print(f"\nThe best:\n{found[0].flags}")

@@ -15,6 +15,7 @@ from titanlite.ops.experts.stages import Saved
 from titanlite.parallel.experts.operators import held_by
 
 FLOPS, FLOPS_8 = "flops", "flops in 8 bits"
+OVERLAPPED_TENSOR = "tensor, overlapped"
 
 
 class Transfer(NamedTuple):
@@ -29,6 +30,11 @@ class Transfer(NamedTuple):
         if near == len(self.ranks):
             return 0.0
         return (len(self.ranks) - near) / (len(self.ranks) - 1) if self.all_to_all else 1 / near
+
+
+def is_counted_inside(custom_op: Any) -> bool:
+    """Tensor parallelism's ops are plain matmuls within. `flops` knows the others from outside."""
+    return custom_op.overloadpacket.__name__.startswith("overlapped_")
 
 
 def flops(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pairs: int) -> dict[str, int]:
@@ -119,7 +125,9 @@ def traffic(func: Any, args: Sequence[Any], purposes: Mapping[str, str]) -> dict
         of_sequences = purposes.get(group.group_name, "context")
         kind = {1: "fsdp", 2: "expert"}.get(args[0].dim(), of_sequences)
         return {Transfer(kind, ranks, all_to_all=True): args[0].nbytes - kept}
-    kind, source = ("fsdp", args[1]) if func.namespace == "c10d" else ("tensor", args[0])
+    kind, source = "tensor", args[0]
+    if func.namespace == "c10d":  # FSDP's buffers are flat.
+        kind, source = "fsdp" if args[1].dim() == 1 else OVERLAPPED_TENSOR, args[1]
     if "gather" in name:
         return {Transfer(kind, ranks): source.nbytes * others}
     return (

@@ -14,8 +14,9 @@ from titanlite.nn.decoder import meta_decoder
 from titanlite.ops.backends import ATTENTION_OPS, OPS, needs_triton
 from titanlite.parallel.layout import Batching, Layout
 from titanlite.plan.cards import Card
-from titanlite.plan.counts import FLOPS, FLOPS_8, Transfer
+from titanlite.plan.counts import FLOPS, FLOPS_8, OVERLAPPED_TENSOR, Transfer
 from titanlite.plan.meter import Usage
+from titanlite.plan.overlap import Links, exposed_seconds
 from titanlite.plan.trace import trace
 from titanlite.runtime.device import GIB
 from titanlite.torch_private import is_compile_error
@@ -63,7 +64,12 @@ class Plan:
     sent_across_nodes: dict[str, int]
     step_seconds_lower_bound: float
     serial_seconds: float
-    """Compute and all traffic one after another, at full rate. Layouts are ranked by it."""
+    """Compute and all traffic one after another, at full rate."""
+    exposed_seconds: dict[str, float]
+    """For each kind of traffic, the time that no computation hides."""
+    overlapped_seconds: float
+    """Compute and the exposed traffic, or a link's whole load if that is more. Layouts are ranked
+    by it."""
     checkpoint_bytes: int
 
     @property
@@ -132,6 +138,13 @@ def _estimate(job: Job, card: Card) -> Plan:
         / (layout.stages * batching.per_round)
     )
     links = within.total() / card.node_gb_s / 1e9, across.total() / card.network_gb_s / 1e9
+    by_kind = {
+        kind: Links(within[kind] / card.node_gb_s / 1e9, across[kind] / card.network_gb_s / 1e9)
+        for kind in sorted(within + across)
+    }
+    exposed = exposed_seconds(job, card, by_kind, seconds[busiest])
+    for sent in (within, across):
+        sent["tensor"] += sent.pop(OVERLAPPED_TENSOR, 0)
     return Plan(
         card=card,
         gpus=layout.ranks,
@@ -155,6 +168,8 @@ def _estimate(job: Job, card: Card) -> Plan:
         sent_across_nodes=dict(+across),
         step_seconds_lower_bound=max(seconds[busiest], min(seconds.values()) + bubble, *links),
         serial_seconds=seconds[busiest] + bubble + sum(links),
+        exposed_seconds=exposed,
+        overlapped_seconds=max(seconds[busiest] + bubble + sum(exposed.values()), *links),
         checkpoint_bytes=_checkpoint_bytes(job, max(u.state_per_weight for u in usages.values())),
     )
 

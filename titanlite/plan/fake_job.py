@@ -8,7 +8,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from titanlite import torch_private
 from titanlite.ops import compiler, matmul
@@ -62,20 +61,3 @@ def fake_kernels(target: Target) -> Iterator[None]:
         mock.patch.object(launch, "run", lambda *_: None),
     ):
         yield
-
-
-class SharedChunks(TorchFunctionMode):
-    """FSDP cuts each weight into a piece for every rank, so a plan would slow with their number.
-
-    On the meta device, pieces of one size can all be the same tensor.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not torch.chunk or len(args) != 2 or not args[0].is_meta or not args[0].numel():
-            return func(*args, **kwargs)
-        (whole, count), dim = args, kwargs.get("dim", 0)
-        size = -(-whole.shape[dim] // count)
-        full, rest = divmod(whole.shape[dim], size)
-        pieces = [whole.narrow(dim, 0, size)] * full + [whole.narrow(dim, 0, rest)] * (rest > 0)
-        return pieces + [whole.narrow(dim, 0, 0)] * (count - len(pieces))

@@ -40,7 +40,7 @@ def guess_bytes(job: Job, layout: Layout) -> float:
 
 
 def guess_seconds(job: Job, layout: Layout, card: Card, rows: int) -> float:
-    """Guess a step's compute and traffic, one after another."""
+    """Guess a step's compute, and the traffic that it does not hide."""
 
     def rate(span: int, ring: bool = False) -> float:
         """A ring leaves a node over all of its network cards."""
@@ -54,17 +54,22 @@ def guess_seconds(job: Job, layout: Layout, card: Card, rows: int) -> float:
     flops = job.cost.flops_per_token * rows * job.config.training.seq_len / layout.ranks
     compute = flops / (card.tflops * 1e12) * (1 + (layout.pipeline - 1) / per_round)
 
-    each_byte = 8 * (layout.tensor - 1) / rate(layout.tensor)
+    each_byte = 2 * (layout.tensor - 1) / rate(layout.tensor)
     each_byte += 8 * (1 - 1 / layout.context) / rate(layout.sequence)
-    each_byte += 4 * min(layout.expert - 1, 1.5 * job.model.top_k) / rate(layout.expert)
+    hops = [layout.expert // layout.expert_nodes, layout.expert_nodes]
+    for places, span in zip(hops, (hops[0], layout.expert), strict=True):
+        each_byte += 2 * min(places - 1, 1.5 * job.model.top_k) / rate(span)
     layers = job.model.n_layers / layout.pipeline
     activations = microbatches * layers * _row_bytes(job, layout) * each_byte
 
     stage, sharers = _stage_parameters(job, layout), layout.shard * layout.sequence
     weights = 8 * stage * (1 - 1 / sharers) / rate(sharers, ring=True)
+    weights *= microbatches / per_round
+    if layout.pipeline == 1:  # Each block's weights come under the block before.
+        weights = max(weights / job.model.n_layers, weights - compute)
     if layout.replicate > 1:
-        weights += 8 * stage / sharers / rate(layout.ranks)
-    return compute + activations + weights * microbatches / per_round
+        weights += 8 * (1 - 1 / layout.replicate) * stage / sharers / rate(layout.ranks)
+    return compute + activations + weights
 
 
 def _routed_in_a_layer(job: Job) -> int:

@@ -142,7 +142,8 @@ class Meter(torch_private.TorchDispatchMode):
             self.usage.work.update(counts.flops(func, args, kwargs, self.pairs))
         self.usage.work.update(counts.traffic(func, args, self.purposes))
         if func.namespace == "titanlite":
-            counting, self.counting = self.counting, False
+            counting = self.counting
+            self.counting = counting and counts.is_counted_inside(func)
             # Its fake kernel would hide its workspace.
             with self, torch_private.body_of(func) as body:
                 out = body(*args, **kwargs)

@@ -67,7 +67,9 @@ def search(job: Job, gpus: int, card: Card, rows: int, budget: int = TRACES) -> 
         for layout in _promising(job, gpus, card, rows, leanest=True, slack=1.5)[:1]:
             attempt(layout, least, MODES[0])
     # Of two that tie, the larger recomputes less pointwise work, or launches fewer kernels.
-    return sorted(found, key=lambda each: (each.plan.serial_seconds, -each.plan.peak_tensor_bytes))
+    return sorted(
+        found, key=lambda each: (each.plan.overlapped_seconds, -each.plan.peak_tensor_bytes)
+    )
 
 
 def gpus_needed(job: Job, gpus: int, card: Card, rows: int) -> Found | None:

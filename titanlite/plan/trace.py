@@ -22,7 +22,7 @@ from titanlite.parallel.fsdp import is_under_fsdp
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 from titanlite.plan import fusion
-from titanlite.plan.fake_job import SharedChunks, fake_kernels, fake_world
+from titanlite.plan.fake_job import fake_kernels, fake_world
 from titanlite.plan.meter import Meter, Usage
 from titanlite.plan.repeat import Repeater
 from titanlite.plan.terms import InFlightMeter
@@ -108,7 +108,7 @@ def _fsdp_labelled(meter: Meter) -> Iterator[None]:
 def _build(job: Job, world: World, meter: Meter) -> TrainState:
     transforms = list(model_setup.TRANSFORMS)
     transforms.insert(transforms.index(model_setup.time_blocks), Repeater(meter).apply)
-    with meter.allocating("weights"), SharedChunks():
+    with meter.allocating("weights"):
         state = state_of(model_setup.set_up_model(job, world, transforms))
     state.optimizer.create_state()
     state.callbacks.create()

@@ -20,7 +20,7 @@ from titanlite.parallel.collectives import Group
 from titanlite.parallel.context_parallel import apply_context_parallel, balance_whole_rows
 from titanlite.parallel.expert_parallel import GatheringDispatcher, link_layers, split_experts
 from titanlite.parallel.experts.lanes import Place
-from titanlite.parallel.fsdp import apply_fsdp
+from titanlite.parallel.fsdp import SharedChunks, apply_fsdp
 from titanlite.parallel.gradient_sums import GradientSums
 from titanlite.parallel.local_weights import LocalWeights
 from titanlite.parallel.mesh import World
@@ -118,7 +118,12 @@ def pipeline_cuts(job: Job) -> list[range]:
 
 def tensor_parallel(part: RankModel) -> None:
     if (mesh := part.world.tensor_mesh) is not None:
-        apply_tensor_parallel(part.model, mesh, part.job.config.debug.layout_invariant)
+        overlaps = apply_tensor_parallel(part.model, mesh, part.job.config.debug.layout_invariant)
+        if waiting := overlaps.count(False):
+            log.info(
+                f"Tensor parallelism waits for its collectives in {waiting} of {len(overlaps)} parts. "
+                "8 bits, LoRA, plug-ins and debug.layout_invariant keep them from overlapping."
+            )
 
 
 def context_parallel(part: RankModel) -> None:
@@ -261,8 +266,9 @@ TRANSFORMS: Sequence[Transform] = (
 def set_up_model(job: Job, world: World, transforms: Sequence[Transform]) -> RankModel:
     """Return this rank's part, with memory for its weights but no values in them yet."""
     part = RankModel(job, world, meta_decoder(job.model))
-    for transform in transforms:
-        transform(part)
+    with SharedChunks():
+        for transform in transforms:
+            transform(part)
     for stage in part.stages.values():
         stage.to_empty(device="cpu" if job.offloads else world.device)
     for module in part.model.modules():  # Buffers are never offloaded.

@@ -62,7 +62,9 @@ def state_of(part: RankModel) -> TrainState:
     pipeline = None
     if job.layout.pipeline > 1:
         seq_len = config.training.seq_len
-        pipeline = Pipeline(part.stages, world, job.batching, seq_len, job.target.dtype)
+        pipeline = Pipeline(
+            part.stages, world, job.batching, seq_len, job.target.dtype, job.offloads
+        )
     names, sums = part.trained_names, part.exact_sums
     collector = (
         ExactStatsCollector(part.model, names, world, sums)

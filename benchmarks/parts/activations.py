@@ -19,8 +19,8 @@ from benchmarks.workloads import on_dry_gpu
 from tests.support.first_rank import first_rank
 from titanlite import load_config
 from titanlite.data.loader import Batch, to_microbatch
+from titanlite.train.passes import inputs
 from titanlite.train.state import TrainState
-from titanlite.train.step import inputs
 
 MODELS = (("llama3", "8B"), ("gpt_oss", "20b"), ("deepseek_v3", "16B"))
 DEGREES = ((1, 1), (2, 1), (8, 1), (1, 2), (1, 8), (2, 4))

@@ -21,8 +21,9 @@ from titanlite.metrics.step_stats import StepStats
 from titanlite.parallel.mesh import World
 from titanlite.runtime.device import synchronize
 from titanlite.train import loop
+from titanlite.train.passes import inputs
 from titanlite.train.state import TrainState
-from titanlite.train.step import inputs, train_step
+from titanlite.train.step import train_step
 
 DEFAULT_JOB = WholeModel("gpt_oss", "tiny", {}, 16, 128)
 

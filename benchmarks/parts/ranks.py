@@ -35,8 +35,8 @@ from titanlite.plan.fake_job import fake_kernels, fake_world
 from titanlite.plan.meter import Meter
 from titanlite.runtime.device import manual_gc
 from titanlite.train.model_setup import TRANSFORMS, set_up_model
+from titanlite.train.passes import forward_backward
 from titanlite.train.state import state_of
-from titanlite.train.step import forward_backward
 
 Result = TypeVar("Result")
 FLAT = "pipeline_parallel_degree=1 data_parallel_replicate_degree=1 expert_parallel_degree=32"
@@ -95,7 +95,8 @@ def measure(ranks: int, overrides: list[str]) -> dict[str, str]:
         files = timed("First save: the indexes", lambda: plan.index(places))
 
         writer = ShardWriter(world.groups[0])
-        writer.holding, writer.places, writer.indexed_places = holdings[0], places[0], places[1]
+        writer.holding, writer.places = holdings[0], places[0]
+        writer.indexed_places = writer.places.copy()
         with mock.patch.object(objects, "gather_all", lambda value, _: [value] * ranks):
             timed("A later save's planning", lambda: _plan_again(writer, tensors))
         regions = {name: locate(tensor)[1] for name, tensor in tensors.items()}

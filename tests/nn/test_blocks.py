@@ -21,7 +21,7 @@ from titanlite.nn.config import ModelConfig
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
 from titanlite.nn.roles import parameter_roles
-from titanlite.train.step import forward_backward
+from titanlite.train.passes import forward_backward
 
 SIZES = {"vocab_size": 272, "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}
 EXPERTS = {"num_experts": 4, "top_k": 2, "moe_inter_dim": 16}

@@ -23,8 +23,9 @@ from titanlite.parallel.mesh import World
 from titanlite.runtime.device import manual_gc
 from titanlite.train import model_setup
 from titanlite.train.job import resolve_job
+from titanlite.train.passes import forward_backward
 from titanlite.train.state import build_state
-from titanlite.train.step import forward_backward, inputs, train_step
+from titanlite.train.step import inputs, train_step
 
 TINY = ["--model.args.n_layers=2", "--training.global_batch_size=4", "--moe.aux_loss_coeff=0.1"]
 TABLE = "tok_embeddings.weight"

@@ -19,7 +19,7 @@ from titanlite import load_config
 from titanlite.models import resolve
 from titanlite.parallel.collectives import ops
 from titanlite.parallel.experts.sizes import visit_chance
-from titanlite.train.step import forward_backward
+from titanlite.train.passes import forward_backward
 
 ACCUMULATE = "--training.local_batch_size=1"
 PENALTIES = ("--moe.aux_loss_coeff=0.1", "--moe.z_loss_coeff=0.1")

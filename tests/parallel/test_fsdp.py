@@ -20,8 +20,8 @@ from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.parallel.mesh import World
 from titanlite.train.job import resolve_job
+from titanlite.train.passes import forward_backward
 from titanlite.train.state import build_state
-from titanlite.train.step import forward_backward
 
 RECOMPUTE = {
     "full": ["--activation_checkpoint.mode=full"],

@@ -15,7 +15,8 @@ from titanlite.errors import UserError
 from titanlite.parallel.shards import local
 from titanlite.runtime.device import determinism
 from titanlite.train.job import resolve_job
-from titanlite.train.step import forward_backward, train_step
+from titanlite.train.passes import forward_backward
+from titanlite.train.step import train_step
 
 
 def slow(*case):

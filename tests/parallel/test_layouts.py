@@ -19,7 +19,7 @@ from tests.support.layouts import (
 from tests.support.ranks import on_ranks, pools, stop
 from tests.support.saves import saving, succeed, tensors
 from titanlite import load_config
-from titanlite.train.step import forward_backward
+from titanlite.train.passes import forward_backward
 
 TEN_STEPS = [
     ("gpt_oss", 2, "tensor"),

@@ -9,7 +9,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group as internals
 from tests.support.jobs import flags, make_state, random_batch
 from tests.support.ranks import on_ranks
 from titanlite import load_config
-from titanlite.train.step import forward_backward
+from titanlite.train.passes import forward_backward
 from titanlite.transforms.recompute import main_ffn
 
 MODES = {

@@ -26,7 +26,8 @@ from titanlite import load_config, load_model
 from titanlite.models import resolve
 from titanlite.nn.decoder import Decoder
 from titanlite.tools.generate import Generator, Sampling
-from titanlite.train.step import forward_backward, train_step
+from titanlite.train.passes import forward_backward
+from titanlite.train.step import train_step
 
 SHALLOW = "--model.args.n_layers=2"
 EXAMPLES = {

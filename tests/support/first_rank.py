@@ -18,6 +18,7 @@ from titanlite.runtime.device import determinism, manual_gc
 from titanlite.train.job import resolve_job
 from titanlite.train.state import build_state
 from titanlite.train.step import train_step
+from titanlite.train.step_graph import step_graph_of
 
 
 @contextlib.contextmanager
@@ -43,7 +44,10 @@ def first_rank(config, ranks, keeps=()):
         ):
             state = build_state(job, World(job.layout, device), initialise=lambda name: False)
             batch = random_batch(config, state.world, 1)
-            yield state, lambda: train_step(state, batch, 1e-5, {})
+            graph = step_graph_of(state)
+            yield state, lambda: train_step(state, batch, 1e-5, {}, graph)
+            if graph:
+                graph.release()
     finally:
         dist.destroy_process_group()
 

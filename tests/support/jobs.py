@@ -16,8 +16,9 @@ from titanlite.parallel.layout import plan_batching
 from titanlite.parallel.mesh import World
 from titanlite.runtime.device import determinism
 from titanlite.train.job import resolve_job
+from titanlite.train.passes import forward_backward
 from titanlite.train.state import build_state
-from titanlite.train.step import forward_backward, train_step
+from titanlite.train.step import train_step
 
 FAMILIES = ["llama3", "deepseek_v3", "gpt_oss", "qwen3"]
 MOE_FAMILIES = ["deepseek_v3", "gpt_oss", "qwen3"]

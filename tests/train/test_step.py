@@ -9,7 +9,8 @@ from tests.support.models import one_rank, random_tokens
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.data.loader import Batch, Microbatch
-from titanlite.train.step import forward_backward, train_step
+from titanlite.train.passes import forward_backward
+from titanlite.train.step import train_step
 
 
 @pytest.fixture

@@ -111,7 +111,7 @@ class ShardWriter:
         self.holding: Holding | None = None
         self.share = np.zeros(0, bool)
         self.places: np.ndarray = np.zeros(0)
-        self.indexed_places = self.places
+        self.indexed_places: np.ndarray = np.zeros(0)
         self.plan: Plan | None = None
         self.index: dict[str, tuple[bytes, str]] = {}
         """On rank 0, each file's bytes and checksum."""

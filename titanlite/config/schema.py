@@ -323,6 +323,8 @@ class Compile(Section):
     """What to compile: "model" is each block."""
     backend: str = "inductor"
     """torch.compile's backend."""
+    cuda_graphs: bool = False
+    """Launch each step's forward and backward as one CUDA graph. It has not run on a real card."""
 
 
 class CheckpointConfig(Section):

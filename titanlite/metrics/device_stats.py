@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,12 @@ from titanlite.parallel.shards import local
 from titanlite.runtime import allocator
 
 
+class Notes(NamedTuple):
+    names: list[str]
+    values: Tensor
+    """[ranks, names], with zeros for the other ranks."""
+
+
 class StatsCollector:
     """Gathers a step's numbers on the device. Every rank must pack them in the same order."""
 
@@ -33,22 +39,26 @@ class StatsCollector:
         self.reporters: dict[str, int] | None = None
         """For each named loss and metric, the number of layers that report it."""
 
+    def upload(self, notes: Mapping[str, float]) -> Notes:
+        """`notes` are this rank's host values."""
+        world, device = self.world, self.world.device
+        notes = {**notes, "allocator_waits": allocator.waits_so_far(device)}
+        size = world.layout.ranks, len(notes)
+        host = torch.zeros(size, dtype=torch.float64, pin_memory=device.type == "cuda")
+        host[world.rank] = torch.tensor(list(notes.values()), dtype=torch.float64)
+        return Notes(list(notes), host.to(device, non_blocking=True))
+
     @torch.no_grad()
     def collect(
         self,
         loss: Tensor,
         outputs: Sequence[Outputs],
-        notes: Mapping[str, float],
+        notes: Notes,
         loads: Loads | None,
     ) -> "DeviceStats":
-        """`outputs` has an entry for each microbatch, and `notes` are this rank's host values."""
+        """`outputs` has an entry for each microbatch."""
         world, device = self.world, loss.device
         losses = self._losses(loss, outputs)
-
-        notes = {**notes, "allocator_waits": allocator.waits_so_far(device)}
-        size = world.layout.ranks, len(notes)
-        host = torch.zeros(size, dtype=torch.float64, pin_memory=loss.is_cuda)
-        host[world.rank] = torch.tensor(list(notes.values()), dtype=torch.float64)
 
         gradients, zero = self._gradients(), torch.zeros((), device=self.weights_device)
         squares, checksums = self._squares(gradients, zero), self._checksums(gradients, zero)
@@ -57,14 +67,14 @@ class StatsCollector:
             "squares": squares.to(device, non_blocking=True),
             "checksums": checksums.to(device, non_blocking=True),
             **self._layer_sums(outputs, loss),
-            "notes": host.to(device, non_blocking=True),
+            "notes": notes.values,
         }
         if loads is None:
-            return DeviceStats(self, parts, list(notes))
+            return DeviceStats(self, parts, notes.names)
         parts["dispatch_rows"] = torch.stack([loads.rows.double(), loss.new_full((), loads.room)])
         # All ranks have the same tables, so one of them adds those to the sum.
         parts["dispatch_loads"] = loads.tables * (world.rank == 0)
-        return DeviceStats(self, parts, list(notes))
+        return DeviceStats(self, parts, notes.names)
 
     def on_host(self, parts: dict[str, np.ndarray]) -> dict[str, Any]:
         """Turn the parts, summed over the ranks, into fields of `StepStats`."""
@@ -180,7 +190,7 @@ class DeviceStats:
 
     def read(self) -> StepStats:
         collector = self.collector
-        on_host = self._unpack(self.packed.cpu())
+        on_host = self._unpack(self.packed.to("cpu", copy=True))
         parts = collector.on_host({name: part.numpy() for name, part in on_host.items()})
         notes = dict(zip(self.notes, parts.pop("notes").T, strict=True))
         sums = zip((collector.reporters or {}).items(), parts.pop("named").tolist(), strict=True)

@@ -12,6 +12,8 @@ from torch.optim.adam import adam
 from titanlite import torch_private
 
 VECTOR = 64
+WORTH_A_LAUNCH = 1e-3
+"""A narrow gradient under this share of the largest is widened, to be updated with many others."""
 
 
 class Moments(NamedTuple):
@@ -41,14 +43,21 @@ def adam_update(
     tensors: Sequence[Trained], step: AdamStep, implementation: str, backend: str
 ) -> None:
     """Change the weights and moments in place. The gradients may be overwritten."""
-    by_pytorch = []
+    by_pytorch, small = [], []
+    least = max((each.weight.numel() for each in tensors), default=0) * WORTH_A_LAUNCH
     for each in tensors:
-        if backend == "triton" and each.gradient.dtype != each.weight.dtype:
+        if backend != "triton" or each.gradient.dtype == each.weight.dtype:
+            by_pytorch.append(each)  # PyTorch's kernel updates many tensors in one launch.
+        elif each.weight.numel() < least:
+            small.append(each)
+        else:
             from titanlite.ops.triton.adam import update
 
             update(*each, step)
-        else:  # PyTorch's kernel updates many tensors in one launch.
-            by_pytorch.append(each)
+    if small:
+        widened = [torch.empty_like(each.weight) for each in small]
+        torch_private.foreach_copy_(widened, [each.gradient for each in small])
+        by_pytorch += [each._replace(gradient=g) for each, g in zip(small, widened, strict=True)]
     if by_pytorch:
         _pytorch_update(by_pytorch, step, implementation)
 

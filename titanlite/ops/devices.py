@@ -55,3 +55,10 @@ def _cards_installed() -> int:
 def capability_of(device: torch.device) -> Capability | None:
     """Return a card's compute capability, or None for a CPU."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def is_recording_graph() -> bool:
+    """Whether launches now go into a CUDA graph. Compiled code is the same either way."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

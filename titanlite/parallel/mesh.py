@@ -52,6 +52,8 @@ class World:
         self.stopwatch = Stopwatch(device.type == "cuda")
         self.forwards = 0
         """The passes through pipeline stages. They show progress, since NCCL does not count sends."""
+        self.replays = 0
+        """Those of CUDA graphs, whose collectives no group counts."""
         self.patient = self.new_patient_group()
 
     def _mesh(self, **sizes: int) -> DeviceMesh:

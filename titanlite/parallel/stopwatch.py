@@ -11,6 +11,7 @@ import torch
 
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.dispatch import LocalDispatcher
+from titanlite.ops.devices import is_recording_graph
 from titanlite.transforms.wrap import wrap
 
 
@@ -37,11 +38,11 @@ class Stopwatch:
         return sum(a.elapsed_time(b) / 1000 if self.on_gpu else b - a for a, b in spans)
 
     def _mark(self) -> None:
-        if self.on_gpu:
+        if not self.on_gpu:
+            self.marks.append(time.perf_counter())
+        elif not is_recording_graph():  # A graph's events have no times.
             self.marks.append(torch.cuda.Event(enable_timing=True))
             self.marks[-1].record()
-        else:
-            self.marks.append(time.perf_counter())
 
     def _timed(self, forward: Callable[..., Any], *args: Any) -> Any:
         self._mark()

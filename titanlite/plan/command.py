@@ -58,6 +58,10 @@ def describe_memory(plan: Plan, is_invariant: bool) -> str:
     needed = _size(plan.peak_tensor_bytes + plan.allowance_bytes)
     verdict = "fits" if plan.fits else "does not fit"
     lines.append(f"It {verdict}: {needed} of {plan.card.memory_gib:.1f} GiB.")
+    if plan.graph_pool_bytes is not None:
+        lines.append(f"It keeps {_size(plan.graph_pool_bytes)} of that in the CUDA graph's pool.")
+    if plan.graph_obstacle:
+        lines.append(f"It runs without CUDA graphs: {plan.graph_obstacle}.")
     if plan.keeps:
         lines.append(f"It has room to keep whole {' and '.join(plan.keeps)} while it accumulates.")
     if plan.replay_peak_tensor_bytes is not None:

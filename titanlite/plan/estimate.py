@@ -20,6 +20,7 @@ from titanlite.plan.overlap import Links, exposed_seconds
 from titanlite.plan.trace import trace
 from titanlite.runtime.device import GIB
 from titanlite.torch_private import is_compile_error
+from titanlite.train.graph_obstacle import graph_obstacle
 from titanlite.train.job import Job, resolve_job
 from titanlite.train.kernels import compiled_parts, ops_of
 from titanlite.train.model_setup import pipeline_cuts
@@ -53,6 +54,10 @@ class Plan:
     memory: dict[str, int]
     peak_tensor_bytes: int
     allowance_bytes: int
+    graph_pool_bytes: int | None
+    """With CUDA graphs, the part of the peak that their pool holds for good."""
+    graph_obstacle: str | None
+    """Why the job cannot have the CUDA graphs that it asks for."""
     fits: bool
     replay_peak_tensor_bytes: int | None
     """Under expert parallelism, the peak under any routing. If layout-invariant, at `REPLAY_LOAD`."""
@@ -159,6 +164,8 @@ def _estimate(job: Job, card: Card) -> Plan:
         memory=usages[worst].parts,
         peak_tensor_bytes=peak,
         allowance_bytes=needed(usages[worst]) - peak,
+        graph_pool_bytes=peak - usages[worst].between_steps if _has_graphs(job) else None,
+        graph_obstacle=graph_obstacle(job) if job.config.compile.cuda_graphs else None,
         fits=needed(usages[worst]) <= room,
         replay_peak_tensor_bytes=None if replay is None else replay.peak,
         replay_fits=replay is None or needed(replay) <= room,
@@ -203,7 +210,12 @@ def _needed(usage: Usage, job: Job) -> int:
     """Return the bytes of the tensors, and the allowance for all else on the card."""
     on_gpu = job.target.is_gpu
     fixed = GIB * (CUDA_GIB + (NCCL_GIB if on_gpu and job.layout.ranks > 1 else 0))
+    fixed += usage.update if _has_graphs(job) else 0  # It cannot borrow from their pool.
     return int((1 + FRAGMENTATION) * usage.peak + fixed) + (usage.set_apart if on_gpu else 0)
+
+
+def _has_graphs(job: Job) -> bool:
+    return job.config.compile.cuda_graphs and not graph_obstacle(job)
 
 
 def _checkpoint_bytes(job: Job, state_per_weight: float) -> int:

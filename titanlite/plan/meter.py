@@ -30,6 +30,10 @@ class Usage:
     peak_without_gradients: int = 0
     set_apart: int = 0
     """Memory that FSDP's stream keeps for the reduced gradients, and that is idle at the peak."""
+    between_steps: int = 0
+    """The bytes that outlive a step: weights and state."""
+    update: int = 0
+    """What the update needs besides those and the gradients."""
     state_per_weight: float = 0.0
     """The bytes of the optimizer's and the callbacks' state for each byte of trained weights."""
 

@@ -30,8 +30,8 @@ from titanlite.runtime.device import manual_gc
 from titanlite.train import model_setup
 from titanlite.train.dispatch_policy import CapacityPolicy
 from titanlite.train.job import Job
+from titanlite.train.passes import forward_backward
 from titanlite.train.state import TrainState, state_of
-from titanlite.train.step import forward_backward
 
 
 def trace(job: Job, rank: int, at_bound: bool = False) -> Usage:
@@ -58,11 +58,10 @@ def trace(job: Job, rank: int, at_bound: bool = False) -> Usage:
             if offloads:
                 _leave_out_host(meter, state)
             gc.collect(1)
-            meter.usage = Usage()
+            meter.usage = Usage(between_steps=meter.in_use())
             work = _run_rounds(meter, state, batch, batching.accumulation // batching.per_round)
             if not offloads:
-                with meter.allocating("workspace"):
-                    state.optimizer.step(1.0, 1.0)
+                _update(meter, state)
             weights = sum(map(_whole_bytes, state.optimizer.parameters.values()))
             kept = sum(map(_whole_bytes, _kept_between_steps(state)))
     return dataclasses.replace(
@@ -71,6 +70,19 @@ def trace(job: Job, rank: int, at_bound: bool = False) -> Usage:
         set_apart=0 if offloads else _set_apart(meter.usage, state),
         state_per_weight=kept / weights if weights else 0.0,
     )
+
+
+def _update(meter: Meter, state: TrainState) -> None:
+    passes, before, meter.usage = meter.usage, meter.in_use(), Usage()
+    with meter.allocating("workspace"):
+        state.optimizer.step(1.0, 1.0)
+    update, meter.usage = meter.usage, passes
+    passes.update = max(0, update.peak - before)
+    passes.peak_without_gradients = max(
+        passes.peak_without_gradients, update.peak_without_gradients
+    )
+    if update.peak > passes.peak:
+        passes.peak, passes.parts = update.peak, update.parts
 
 
 def _traceable(job: Job) -> Job:

@@ -134,7 +134,7 @@ class Watchdog:
             self.last_progress, self.is_paused = time.monotonic(), False
 
     def _progress(self) -> int:
-        return sum(map(torch_private.collectives_started, self.world.groups))
+        return sum(map(torch_private.collectives_started, self.world.groups)) + self.world.replays
 
     def _listen(self) -> None:
         """Exchange heartbeats and listen for the alarm.

@@ -22,6 +22,9 @@ CALM_STEPS = 10
 
 
 class DispatchPolicy(Stateful, Protocol):
+    resizes: int
+    """It grows whenever a buffer's size changes."""
+
     @property
     def exact(self) -> bool:
         """Whether the next step starts with exact dispatch."""
@@ -58,6 +61,7 @@ class CapacityPolicy:
         self.links = {layer: link for stage in stages for layer, link in stage.items()}
         self.capacities = Capacities(place.routes, len(layers))
         self.lanes: dict[int, Lanes] = {}
+        self.resizes = 0
         self.resize()
 
     def resize(self) -> None:
@@ -71,6 +75,7 @@ class CapacityPolicy:
             for layer, sizes in zip(stage, found, strict=True):
                 if layer not in self.lanes or not _are_alike(sizes, self.lanes[layer].sizes):
                     self.lanes[layer] = lanes_of(sizes, self.place)
+        self.resizes += 1  # On every rank, whichever layers it holds.
         if self.speaks and any(each.sizes.is_lean for each in self.lanes.values()):
             self.speaks = False
             say_once(
@@ -121,6 +126,7 @@ class PlainPolicy:
     dispatchers: Sequence[PairDispatcher] = ()
     always_exact: bool = False
     exact_steps_left: int = 0
+    resizes: int = 0
 
     @property
     def exact(self) -> bool:

@@ -62,7 +62,7 @@ def train(job: Job, world: World, check_fit: Callable[[Job], Job]) -> bool:
 
 def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], int]) -> int:
     """Return the last step taken."""
-    state, batches, checkpointer, logger = trainer
+    state, batches, checkpointer, logger, graph = trainer
     config, world, done = state.job.config, state.world, batches.start.step
     steps = range(done + 1, config.training.steps + 1)
     busy_s = 0.0
@@ -81,7 +81,7 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
                 "save_failed": checkpointer.failed,
                 "busy_s": busy_s + data_s,
             }
-            stats = train_step(state, batch, lr, notes)
+            stats = train_step(state, batch, lr, notes, graph)
             batches.finish(step)
             busy_s = world.stopwatch.take()  # It is known only now, so it goes with the next step.
             seconds = time.perf_counter() - began
@@ -132,6 +132,8 @@ def _validate_if_due(trainer: Trainer, step: int, faults: Faults) -> dict[str, f
     is_due = step % config.validation.freq == 0 or step in (1, config.training.steps)
     if not (config.validation.enable and is_due):
         return {}
+    if trainer.graph:
+        trainer.graph.release()
     metrics = validate(trainer.state, trainer.batches, faults)
     if metrics and trainer.state.callbacks.by_name:
         with faults.catching():

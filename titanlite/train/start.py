@@ -30,6 +30,7 @@ from titanlite.train.job import Job
 from titanlite.train.kernel_choice import choice_record
 from titanlite.train.resume import ResumePlan
 from titanlite.train.state import TrainState, build_state
+from titanlite.train.step_graph import StepGraph, step_graph_of
 from titanlite.train.weights_tokenizer import check_tokenizer
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Trainer(NamedTuple):
     batches: BatchSource
     checkpointer: Checkpointer
     logger: MetricsLogger
+    graph: StepGraph | None
 
 
 def start(
@@ -99,7 +101,10 @@ def start(
     rates = announce(state, batches, plan.run["id"])
     invariance.announce_invariance(job, plan.resumed.state if plan.resumed else {})
     logger = MetricsLogger(job.config, world, rates, done + 1, step_records)
-    return Trainer(state, batches, checkpointer, stack.enter_context(logger))
+    if graph := step_graph_of(state):
+        # NCCL cannot shut down while a graph holds its collectives.
+        stack.push(lambda error, *_: None if error else graph.release())
+    return Trainer(state, batches, checkpointer, stack.enter_context(logger), graph)
 
 
 def _metadata(job: Job, plan: ResumePlan, batches: BatchSource) -> metadata.Metadata:

@@ -11,8 +11,8 @@ from titanlite.errors import UserError
 from titanlite.ops.exact_sums import DIGIT_PLACES, from_digits, to_digits
 from titanlite.train.batches import BatchSource
 from titanlite.train.faults import Faults
+from titanlite.train.passes import inputs
 from titanlite.train.state import TrainState
-from titanlite.train.step import inputs
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from titanlite.config.schema import ActivationCheckpoint
 from titanlite.nn.block import Block
 from titanlite.nn.context import ForwardContext, Outputs
 from titanlite.nn.decoder import Decoder
+from titanlite.ops.devices import is_recording_graph
 from titanlite.transforms.remake import remake_cheap_tensors
 from titanlite.transforms.wrap import wrap
 
@@ -86,9 +87,11 @@ def _policy(keeps: tuple[Keeps, ...], _: Any, op: Any, *args: Any, **__: Any) ->
 def _recomputer(keeps: tuple[Keeps, ...]) -> Callable[..., Tensor]:
     policy = functools.partial(_policy, keeps)
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-    options: Any = {"context_fn": contexts} if keeps else {}
+    selective: Any = {"context_fn": contexts} if keeps else {}
 
     def recomputed(forward: Callable[..., Tensor], *args: Any) -> Tensor:
+        # A graph cannot read the generator, and a model that draws from it is given none.
+        options = {**selective, "preserve_rng_state": not is_recording_graph()}
         if not isinstance(context := args[-1], ForwardContext):
             return checkpoint(forward, *args, use_reentrant=False, **options)
         out, losses, stats = checkpoint(_isolated, forward, *args, use_reentrant=False, **options)

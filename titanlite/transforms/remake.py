@@ -19,6 +19,7 @@ from titanlite import torch_private
 from titanlite.nn.block import Block
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.nn.latent_attention import LatentAttention
+from titanlite.ops.devices import is_recording_graph
 from titanlite.transforms.wrap import wrap
 
 Fetch = Callable[[], Tensor]
@@ -107,7 +108,8 @@ class _Recipe:
             if device.type == "cuda"
             else torch.default_generator
         )
-        self.random_state = self.generator.get_state()
+        # A graph cannot read the state, and a model that draws random numbers is given none.
+        self.random_state = None if is_recording_graph() else self.generator.get_state()
 
     @functools.cached_property
     def made(self) -> tuple[Tensor, ...]:
@@ -122,6 +124,9 @@ class _Recipe:
 
     @contextlib.contextmanager
     def _same_random_numbers(self) -> Iterator[None]:
+        if self.random_state is None:
+            yield
+            return
         now = self.generator.get_state()
         self.generator.set_state(self.random_state)
         try:

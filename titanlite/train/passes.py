@@ -1,0 +1,57 @@
+"""A step's forward and backward passes. They never wait for the host."""
+
+from collections.abc import Mapping
+
+import torch
+
+from titanlite.data.loader import Batch, Microbatch
+from titanlite.metrics.device_stats import DeviceStats, Notes
+from titanlite.nn.context import ForwardContext, Inputs
+from titanlite.nn.init import seed_of
+from titanlite.runtime.device import seed_generators
+from titanlite.train.state import TrainState
+
+
+def forward_backward(
+    state: TrainState, batch: Batch, notes: Mapping[str, float], exact_dispatch: bool = False
+) -> DeviceStats:
+    """Leave the step's reduced gradients on the parameters, and its numbers on the device."""
+    # Dropout then depends on no earlier step, so a checkpoint needs no generator's state.
+    key = f"{state.job.config.debug.seed}/step {batch.step}/rank {state.world.rank}"
+    seed_generators(state.world.device, seed_of(key))
+    return run_passes(state, batch, state.collector.upload(notes), exact_dispatch)
+
+
+def run_passes(state: TrainState, batch: Batch, notes: Notes, exact_dispatch: bool) -> DeviceStats:
+    """This is what a CUDA graph records, if the batch is already on the device."""
+    numbered = enumerate(batch.microbatches, state.world.data_rank * len(batch.microbatches))
+    microbatches = [inputs(state, part, batch, number) for number, part in numbered]
+    state.dispatch.prepare(exact_dispatch)
+    with state.buffers.unchanged():
+        loss = state.runner.train(microbatches)
+    outputs = [each.context.outputs for each in microbatches]
+    return state.collector.collect(loss, outputs, notes, state.dispatch.take_loads())
+
+
+def rebalance(state: TrainState, stats: DeviceStats) -> None:
+    load = stats.expert_load()
+    for layer, router in state.model.routers.items():
+        router.rebalance(load[layer])
+
+
+def inputs(state: TrainState, part: Microbatch, batch: Batch, number: int = 0) -> Inputs:
+    """Return this rank's tokens of a microbatch, on its device. `number` counts over all ranks."""
+    world, kernels, seed = state.world, state.job.kernels, state.job.config.debug.seed
+    tokens, labels, positions, documents = part.to(world.device)
+    if positions is None:
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    context = ForwardContext(
+        kernels=kernels,
+        positions=world.own_positions(positions),
+        documents=documents,
+        # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
+        token_weight=1 / batch.tokens,
+        row_weight=1 / batch.rows,
+        seed_key=f"{seed}/step {batch.step}/microbatch {number}/part {world.sequence_rank}",
+    )
+    return Inputs(world.own_tokens(tokens), world.own_tokens(labels), context)

@@ -55,6 +55,7 @@ def _row(name: str, folder: Path, first: int) -> Row:
         "One read": f"{mean(not step['exact_dispatch'] for step in steps):.1%}",
         "Replayed": f"{mean(step['replayed'] for step in steps):.1%}",
         "Padding": f"{mean(step['dispatch_padding'] for step in steps):.1%}",
+        "Resized": f"{mean(step['dispatch_resized'] for step in steps):.0%}",
         "Replays before": str(sum(step["replayed"] for step in lines[first:][:SETTLING_STEPS])),
         "Fullest expert": f"{mean(loads):.1f}x",
     }

@@ -50,7 +50,7 @@ def rewrite(checkpoint, name, content):
 def test_harm_to_any_file_is_caught(half, harm):
     checkpoint = half / "checkpoint/step-4"
     files = [path for path in checkpoint.rglob("*") if path.is_file()]
-    assert len(files) == 6
+    assert len(files) == 8
     for file in files:
         assert not store.damage(checkpoint)
         content = file.read_bytes()

@@ -84,6 +84,9 @@ def test_a_job_is_compiled_by_default_waits_once_a_step_and_peaks_as_planned(tmp
     [
         case("deepseek_v3", "pipeline tensor tied", False, in_ci=True),
         case("deepseek_v3", "pipeline interleaved deep expert", True, in_ci=False),
+        case("gpt_oss", "expert4 nodes second", False, in_ci=True),
+        case("deepseek_v3", "expert4 nodes fp8_experts full", True, in_ci=False),
+        case("deepseek_v3", "exact tensor", False, in_ci=False),
         case("gpt_oss", "tensor context op", True, in_ci=False),
         case("qwen3", "replicate expert fp8 experts", True, in_ci=False),
     ],
@@ -95,6 +98,25 @@ def test_other_layouts_order_their_streams(family, names, compiled, tmp_path):
     assert said.count(" 0 stream-order fault(s)") == 4
     assert ("Compiled: model and loss" in said) == compiled
     assert "eagerly" not in said
+
+
+@pytest.mark.full_size
+def test_a_collapsed_routers_replay_and_rounds_order_their_streams(tmp_path):
+    plugin = tmp_path / "collapse.py"
+    plugin.write_text(
+        "from titanlite import extend\n"
+        "class Collapse(extend.Callback):\n"
+        "    def on_start(self, step):\n"
+        "        for router in self.run.model.routers.values():\n"
+        "            router.expert_bias[:2] += 9\n"
+        "extend.register_callback('collapse', Collapse)\n"
+    )
+    more = f"--job.plugins={plugin}", "--training.callbacks=collapse", "--training.steps=2", EAGER
+    split = "--parallelism.expert_parallel_degree=4", *options("nodes")
+    words = job(tmp_path / "run", "--model.args.n_layers=1", *split, *more, family="gpt_oss")
+    said = on_dry_gpu("--cards 4 --values --check-streams", "./run_train.sh", *words)
+    assert said.count(" 0 stream-order fault(s)") == 4 and "Routing is so uneven" in said
+    assert [line["replayed"] for line in metrics(tmp_path / "run")] == [True, False]
 
 
 def test_a_small_job_keeps_weights_and_gradients_and_orders_its_streams(tmp_path):

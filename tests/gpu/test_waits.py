@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.dry_gpu import trace
+from tests.dry_gpu.counts import uncovered_share
 from tests.support import invariant
 from tests.support.first_rank import first_rank, overloaded
 from tests.support.jobs import FAMILIES, flags
@@ -91,6 +92,24 @@ def test_tensor_and_context_parallelism_add_no_wait(family, more):
     calls = {line[1] for line in lines if line[0] == "nccl"}
     assert {"all_gather", "reduce_scatter", "all_reduce"} < calls
     assert waits(lines) == 1
+
+
+@pytest.mark.parametrize(("family", "most"), [("gpt_oss", 0), ("deepseek_v3", 0.15)])
+@pytest.mark.parametrize("mode", ["none", "full"])
+def test_tokens_travel_under_computation(family, mode, most):
+    lines = second_step(words(family, "expert4") + recompute(mode), ranks=4)
+    assert uncovered_share([" ".join(line) for line in lines]) <= most
+
+
+def test_tensor_parallelism_multiplies_while_most_of_its_collectives_run():
+    lines = second_step(words("llama3", "tensor unmasked") + ["--model.args.n_layers=1"], ranks=2)
+    kinds = "".join(
+        "m" if line[0] == "gemm" else line[1][0]
+        for line in lines
+        if line[0] == "gemm" or line[:2] in (["nccl", "all_gather"], ["nccl", "reduce_scatter"])
+    )
+    # For attention and the feed-forward: a is an all-gather, r a reduce-scatter and m a matmul.
+    assert kinds.count("aaaammmm" + "mr" * 4) == kinds.count("aaaammmmm" + "amrm") == 2
 
 
 def test_static_dispatch_adds_no_wait_in_671b_on_256_ranks_and_exact_one_a_layer():

@@ -23,9 +23,9 @@ from titanlite.parallel.mesh import World
 from titanlite.runtime.device import manual_gc
 from titanlite.train import model_setup
 from titanlite.train.job import resolve_job
-from titanlite.train.passes import forward_backward
+from titanlite.train.passes import forward_backward, inputs
 from titanlite.train.state import build_state
-from titanlite.train.step import inputs, train_step
+from titanlite.train.step import train_step
 
 TINY = ["--model.args.n_layers=2", "--training.global_batch_size=4", "--moe.aux_loss_coeff=0.1"]
 TABLE = "tok_embeddings.weight"
@@ -56,7 +56,7 @@ def plain_gradients(state, batch):
     for part in batch.microbatches:
         cast = {name: weight.bfloat16() for name, weight in masters.items()}
         tensors = cast | dict(state.model.named_buffers())
-        torch.func.functional_call(model, tensors, inputs(state, part, batch, False)[:]).backward()
+        torch.func.functional_call(model, tensors, inputs(state, part, batch)[:]).backward()
     return {name: weight.grad for name, weight in masters.items()}
 
 
@@ -97,7 +97,7 @@ def test_a_frozen_weight_is_cast_for_recompute_and_no_copy_outlives_the_step(mon
         for name, weight in state.model.named_parameters():
             weight.requires_grad_("attention" not in name)
         with manual_gc():
-            state.runner.train([inputs(state, batch.microbatches[0], batch, False)])
+            state.runner.train([inputs(state, batch.microbatches[0], batch)])
             assert made and not any(copy() is not None for copy in made)
     for name, weight in state.model.named_parameters():
         assert weight.dtype == torch.float32

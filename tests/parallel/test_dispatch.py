@@ -1,15 +1,28 @@
 """Each way that tokens can take to their experts, against one process."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from tests.parallel.test_expert import PENALTIES, alone, collapse, recompute
-from tests.support.jobs import assert_same_training, flags, observe
+from tests.support.jobs import (
+    assert_same_training,
+    flags,
+    make_state,
+    observe,
+    random_batch,
+    relative_gap,
+)
 from tests.support.layouts import fill_zeros
-from titanlite.parallel.experts.lanes import lanes_of
+from tests.support.ranks import on_ranks
+from titanlite import load_config
+from titanlite.parallel.experts.lanes import Exchange, Flight, lanes_of
 from titanlite.parallel.experts.sizes import Sizes
+from titanlite.train.passes import forward_backward
+from titanlite.train.step import train_step
 
 P = "--parallelism."
 FOUR = f"{P}expert_parallel_degree=4"
@@ -79,3 +92,36 @@ def test_a_collapsed_router_is_replayed_once_and_then_runs_in_rounds(family, top
 def test_the_reference_experts_get_every_token():
     words = flags("gpt_oss", *PENALTIES, FOUR, "--kernels.experts=reference")
     assert_same_training(observe(4, words, 1, fill_zeros), expected("gpt_oss"))
+
+
+def logits_after_a_step(words):
+    config = load_config(None, words)
+    state = make_state(config)
+    train_step(state, random_batch(config, state.world, 1), 0.0, {})
+    tokens = torch.randint(256, (32, 16), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        return state.model(tokens)
+
+
+def test_a_forward_between_steps_drops_no_token_of_a_larger_batch():
+    split = on_ranks(4, logits_after_a_step, flags("gpt_oss", FOUR))[0]
+    assert relative_gap(split, on_ranks(1, logits_after_a_step, flags("gpt_oss"))[0]) < 1e-5
+
+
+def transfers_begun_and_awaited(words):
+    config = load_config(None, words)
+    state = make_state(config)
+    with (
+        mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start,
+        mock.patch.object(Flight, "wait", autospec=True, side_effect=Flight.wait) as wait,
+    ):
+        forward_backward(state, random_batch(config, state.world, 1), {})
+    return start.call_count, wait.call_count
+
+
+def test_a_recomputation_leaves_no_transfer_unawaited_where_the_experts_get_no_gradient():
+    adapted = "--lora.rank=4", "--lora.targets=shared_experts", *recompute("full")
+    begun, awaited = on_ranks(4, transfers_begun_and_awaited, flags("deepseek_v3", FOUR, *adapted))[
+        0
+    ]
+    assert begun == awaited > 0

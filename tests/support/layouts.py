@@ -58,6 +58,7 @@ MODELS = {
     "first_adapted": "--lora.targets=layers.0",
     "last_adapted": "--lora.targets=layers.1",
     "fp8": "--model.converters=quantize.linear.float8",
+    "fp8_experts": "--model.converters=quantize.grouped_mm.float8",
     "bf16": "--training.mixed_precision_param=bfloat16",
 }
 BASE = (

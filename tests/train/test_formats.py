@@ -66,6 +66,18 @@ def test_expert_parallelism_changes_only_which_rows_share_a_scale(recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
+def test_rows_that_travel_in_8_bits_over_two_hops_arrive_as_the_experts_would_round_them(recipe):
+    """With no bias in the experts, gradients travel so too."""
+    words = flags("qwen3", SHALLOW, *converters(recipe), "--training.local_batch_size=2")
+    hops = "--parallelism.expert_parallel_degree=4", "--parallelism.ranks_per_node=2", SPLIT[1]
+    split, whole = observe(4, [*words, *hops], 0), observe(1, words, 0)
+    for name, gradient in whole.gradients.items():
+        most = 0.2 if name.endswith(("w13", "w2")) else 1e-5
+        assert relative_gap(split.gradients[name], gradient) < most, name
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "ranks", "words"),
     [("tensorwise", 1, []), ("mxfp8", 2, [HALVES, *SPLIT, *BY_OP, "--lora.rank=4"])],

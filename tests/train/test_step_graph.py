@@ -66,7 +66,7 @@ class Rerunning:
 
 
 def steps(words, graphed, accident=None):
-    config, found = load_config(None, words), []
+    config, found, draws = load_config(None, words), [], []
     with determinism(config.debug):
         state = make_state(config)
         recorder = Rerunning(state)
@@ -76,6 +76,8 @@ def steps(words, graphed, accident=None):
                 batch = random_batch(config, state.world, step)
                 batch = (accident and step == 6 and accident(state, batch)) or batch
                 found.append(train_step(state, batch, 0.01, {"note": step}, graph))
+                draws.append(torch.rand(()).item())  # As an optimizer that rounds at random would.
+    assert len(set(draws)) == len(draws)
     assert [each.notes["note"][0] for each in found] == list(range(1, 10))
     return found, recorder.events
 
@@ -130,13 +132,13 @@ def steps_of_a_graph_that_keeps_its_batch(words):
         mock.patch.object(recording.Recording, "replay", stale),
         mock.patch.object(step_graph.log, "warning") as warn,
     ):
-        return *steps(words, True), warn.call_args.args[0]
+        return *steps(words, True), warn.call_args.args[1]
 
 
 def test_a_graph_that_ignores_its_inputs_is_found_before_it_trains():
     found, events, said = on_ranks(1, steps_of_a_graph_that_keeps_its_batch, flags("llama3"))[0]
     plain = on_ranks(1, steps, flags("llama3"), False)[0][0]
-    assert "CUDA graphs are turned off" in said and "its loss is" in said
+    assert "a replay differs from a plain step: its loss is" in said
     assert events == ["record", "replay", "replay", "release"]
     assert [each.loss for each in found] == [each.loss for each in plain]
 

@@ -91,7 +91,7 @@ class MetricsLogger(contextlib.ExitStack):
         if self.world.layout.expert > 1:
             line |= {"exact_dispatch": stats.exact_dispatch, "replayed": stats.replayed}
         if (padding := stats.dispatch_padding) is not None:
-            line["dispatch_padding"] = padding
+            line |= {"dispatch_padding": padding, "dispatch_resized": stats.resized}
         if self.world.layout.ranks > 1 and step > self.first_step:
             # Pipeline stages do different work, so each rank is compared with its own stage.
             busy = stats.notes["busy_s"].reshape(self.world.layout.pipeline, -1)

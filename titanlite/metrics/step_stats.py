@@ -12,7 +12,7 @@ BUILT_IN_METRICS = {
     *("step", "loss", "max_loss", "grad_norm", "lr", "tokens", "warmup", "skipped", "moe"),
     *("tokens_per_s", "tflops", "mfu", "step_s", "data_s", "slowest_rank", "slowest_rank_lag_s"),
     *("peak_memory_gib", "reserved_memory_gib", "allocator_waits", "exact_dispatch", "replayed"),
-    *("validation_loss", "validation_bits_per_byte", "dispatch_padding"),
+    *("validation_loss", "validation_bits_per_byte", "dispatch_padding", "dispatch_resized"),
 }
 
 
@@ -52,6 +52,8 @@ class StepStats:
     """Why the step did not change the weights, if it did not."""
     exact_dispatch: bool = False
     replayed: bool = False
+    resized: bool = False
+    """Whether dispatch's buffers got new sizes after this step."""
 
     @property
     def dispatch_padding(self) -> float | None:

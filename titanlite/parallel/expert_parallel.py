@@ -39,8 +39,11 @@ def link_layers(model: Decoder, place: Place, recompute: ActivationCheckpoint) -
     links = {}
     for layer, block in model.blocks.items():
         if block.is_moe:
-            keeps = not is_recomputed_whole(layer, recompute), not is_recomputed(layer, recompute)
-            links[layer] = Link(place, *keeps)
+            links[layer] = Link(
+                place,
+                keeps_rows=not is_recomputed_whole(layer, recompute),
+                keeps_projection=not is_recomputed(layer, recompute),
+            )
             on_host = torch.empty(0, dtype=torch.int64, device="cpu")
             ticket = operators.ticket_for(links[layer], on_host, on_host.dtype)
             block.moe.dispatcher = AllToAllDispatcher(ticket)
@@ -77,7 +80,7 @@ def _end_trip(_: Callable[..., Tensor], x: Tensor, ticket: Tensor, *weights: Ten
 def take_loads(links: Mapping[int, Link], layers: list[int], place: Place) -> loads.Loads:
     """Return what the links have counted, for all of the model's MoE `layers`. All ranks call this."""
     counted = {layer: link.demands for layer, link in links.items() if link.demands}
-    nothing = torch.zeros(5, place.routes.ranks, dtype=torch.int32, device=place.device)
+    nothing = torch.zeros(place.routes.even.shape, dtype=torch.int32, device=place.device)
     found, rows = {}, nothing[0, 0]
     if counted:
         found = dict(

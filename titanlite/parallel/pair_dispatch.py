@@ -58,7 +58,7 @@ class PairDispatcher:
     experts: Experts
     prefix: str
     sums: GradientSums
-    is_exact: bool = False
+    is_exact: bool = True
     """Whether it reads the sizes on the host."""
 
     def dispatch(

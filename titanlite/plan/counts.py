@@ -125,11 +125,10 @@ def traffic(func: Any, args: Sequence[Any], purposes: Mapping[str, str]) -> dict
         of_sequences = purposes.get(group.group_name, "context")
         kind = {1: "fsdp", 2: "expert"}.get(args[0].dim(), of_sequences)
         return {Transfer(kind, ranks, all_to_all=True): args[0].nbytes - kept}
+    if "gather" not in name and "scatter" not in name:
+        return {}
     kind, source = "tensor", args[0]
     if func.namespace == "c10d":  # FSDP's buffers are flat.
         kind, source = "fsdp" if args[1].dim() == 1 else OVERLAPPED_TENSOR, args[1]
-    if "gather" in name:
-        return {Transfer(kind, ranks): source.nbytes * others}
-    return (
-        {Transfer(kind, ranks): source.nbytes * others // len(ranks)} if "scatter" in name else {}
-    )
+    whole = source.nbytes * len(ranks) if "gather" in name else source.nbytes
+    return {Transfer(kind, ranks): whole * others // len(ranks)}

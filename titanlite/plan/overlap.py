@@ -46,7 +46,11 @@ def exposed_seconds(
 
 
 def _bare_share_of_dispatch(job: Job, links: Links) -> float:
-    """Of four trips, one brings its second half home bare. A first hop starts before a second."""
+    """Return the share of dispatch's time that has no matmul beside it.
+
+    Each half of the tokens makes four trips, and only the second half's way home in forward is
+    bare. An own piece covers that too. Of the hops within a node, about half are.
+    """
     first_hop = 0 if job.routes.has_own_piece else 1 / 8
     if job.layout.expert_nodes == 1 or not sum(links):
         return first_hop

@@ -30,7 +30,7 @@ class DispatchPolicy(Stateful, Protocol):
         """Whether the next step starts with exact dispatch."""
 
     def prepare(self, exact: bool) -> None:
-        """Set up the passes that follow."""
+        """Set up the passes that follow. Outside a step, where nobody checks, they are exact."""
 
     def take_loads(self) -> Loads | None: ...
 
@@ -50,13 +50,13 @@ class CapacityPolicy:
         stages: Sequence[dict[int, Link]],
         layers: list[int],
         exact: bool,
-        speaks: bool,
+        warns: bool,
     ) -> None:
         """`stages` has this rank's layers, and `layers` all of the model's that have experts.
 
-        One rank of each pipeline stage `speaks` for it.
+        One rank of each pipeline stage `warns` of lean layers.
         """
-        self.speaks = speaks
+        self.warns = warns
         self.place, self.stages, self.layers, self.exact = place, stages, layers, exact
         self.links = {layer: link for stage in stages for layer, link in stage.items()}
         self.capacities = Capacities(place.routes, len(layers))
@@ -76,13 +76,6 @@ class CapacityPolicy:
                 if layer not in self.lanes or not _are_alike(sizes, self.lanes[layer].sizes):
                     self.lanes[layer] = lanes_of(sizes, self.place)
         self.resizes += 1  # On every rank, whichever layers it holds.
-        if self.speaks and any(each.sizes.is_lean for each in self.lanes.values()):
-            self.speaks = False
-            say_once(
-                "note: Routing is so uneven that some layers send their tokens again in backward, "
-                "which is slower. Balance the load, or raise parallelism.expert_capacity_factor to "
-                "give them more memory."
-            )
 
     def prepare(self, exact: bool) -> None:
         for layer, link in self.links.items():
@@ -99,9 +92,16 @@ class CapacityPolicy:
     def observe(self, stats: StepStats) -> None:
         assert stats.dispatch_loads is not None
         # Scores that are not numbers send every token to the first experts.
-        is_telling = math.isfinite(stats.loss) and not self.exact
-        if is_telling and self.capacities.follow(stats.dispatch_loads.astype(np.int64)):
+        follows = math.isfinite(stats.loss) and not self.exact
+        if follows and self.capacities.follow(stats.dispatch_loads.astype(np.int64)):
             self.resize()
+        if self.warns and any(link.has_been_lean for link in self.links.values()):
+            self.warns = False
+            say_once(
+                "note: Routing is so uneven that some layers send their tokens again in backward, "
+                "which is slower. Balance the load, or raise parallelism.expert_capacity_factor to "
+                "give them more memory."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"exact_steps_left": 0, "dispatch_capacities": self.capacities.state_dict()}

@@ -12,6 +12,7 @@ def graph_obstacle(job: Job) -> str | None:
         "it has no GPU": not job.target.is_gpu,
         "a pipeline's schedule runs on the host": layout.pipeline > 1,
         "training.enable_cpu_offload waits for its copies": job.offloads,
+        "training.callbacks could change values that a graph has frozen": config.training.callbacks,
         "debug.layout_invariant seeds each block on the host": config.debug.layout_invariant,
         'parallelism.expert_dispatch = "exact" reads the host in every layer': (
             layout.expert > 1 and config.parallelism.expert_dispatch == "exact"

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -106,6 +107,8 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
             faults.raise_first()
             if step == steps[0]:
                 _end_warm_up(state, watchdog)
+            elif graph and step == steps[1]:  # A replay shows no progress until it ends.
+                watchdog.set_timeout(config.comm.train_timeout_seconds + math.ceil(2 * seconds))
             if is_last:
                 break
             if step % config.training.gc_freq == 0:

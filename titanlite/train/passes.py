@@ -16,10 +16,14 @@ def forward_backward(
     state: TrainState, batch: Batch, notes: Mapping[str, float], exact_dispatch: bool = False
 ) -> DeviceStats:
     """Leave the step's reduced gradients on the parameters, and its numbers on the device."""
-    # Dropout then depends on no earlier step, so a checkpoint needs no generator's state.
-    key = f"{state.job.config.debug.seed}/step {batch.step}/rank {state.world.rank}"
-    seed_generators(state.world.device, seed_of(key))
+    seed_step(state, batch.step)
     return run_passes(state, batch, state.collector.upload(notes), exact_dispatch)
+
+
+def seed_step(state: TrainState, step: int) -> None:
+    """Dropout then depends on no earlier step, so a checkpoint needs no generator's state."""
+    key = f"{state.job.config.debug.seed}/step {step}/rank {state.world.rank}"
+    seed_generators(state.world.device, seed_of(key))
 
 
 def run_passes(state: TrainState, batch: Batch, notes: Notes, exact_dispatch: bool) -> DeviceStats:
@@ -30,7 +34,9 @@ def run_passes(state: TrainState, batch: Batch, notes: Notes, exact_dispatch: bo
     with state.buffers.unchanged():
         loss = state.runner.train(microbatches)
     outputs = [each.context.outputs for each in microbatches]
-    return state.collector.collect(loss, outputs, notes, state.dispatch.take_loads())
+    loads = state.dispatch.take_loads()
+    state.dispatch.prepare(exact=True)  # Validation and callbacks run the model on other batches.
+    return state.collector.collect(loss, outputs, notes, loads)
 
 
 def rebalance(state: TrainState, stats: DeviceStats) -> None:

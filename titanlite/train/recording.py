@@ -1,6 +1,7 @@
 """A step's passes as a CUDA graph, with the tensors that it reads and writes."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +10,9 @@ from titanlite import torch_private
 from titanlite.data.loader import Batch, Microbatch
 from titanlite.errors import RunFailure, gist
 from titanlite.metrics.device_stats import DeviceStats
+from titanlite.nn.router import Router
 from titanlite.runtime.cuda_graph import Recorder
-from titanlite.train.passes import rebalance, run_passes
+from titanlite.train.passes import rebalance, run_passes, seed_step
 from titanlite.train.state import TrainState
 
 
@@ -49,13 +51,16 @@ class Recording:
         self.stats = stats
         self.gradients = [(each, each.grad) for each in state.optimizer.parameters.values()]
         state.optimizer.zero_grad()
-        self.rebalance = lambda: None
-        if any(router.balancing.bias_update_rate for router in state.model.routers.values()):
-            self.rebalance = recorder.record(lambda: rebalance(state, stats))[0]
+        self.rebalance: Callable[[], None] = functools.partial(rebalance, state, stats)
+        routers = state.model.routers.values()
+        # It is several launches a layer. A plug-in's own may do anything, and is left in Python.
+        if routers and all(type(r) is Router and r.balancing.bias_update_rate for r in routers):
+            self.rebalance = recorder.record(self.rebalance)[0]
 
     def replay(self, batch: Batch, notes: Mapping[str, float]) -> DeviceStats:
         """Do what `forward_backward` does. If documents find no room, the result is wrong."""
         state = self.state
+        seed_step(state, batch.step)  # An optimizer may draw random numbers.
         for places, part in zip(self.inputs, batch.microbatches, strict=True):
             for place, tensor in zip(places, self._padded(part), strict=True):
                 if place is not None and tensor is not None:

@@ -32,7 +32,9 @@ def train_step(
             graph.release()
         on_device = forward_backward(state, batch, notes, exact_dispatch=True)
         stats = on_device.read()
+    resizes = state.dispatch.resizes
     state.dispatch.observe(stats)
+    stats = dataclasses.replace(stats, resized=state.dispatch.resizes > resizes)
     skipped = state.skip_policy.skip_reason(
         stats.loss, stats.grad_norm, stats.grad_norms, stats.out_of_range
     )

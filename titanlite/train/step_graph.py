@@ -46,8 +46,8 @@ class StepGraph:
         notes = {**notes, "offsets": needed}
         shapes = self.state.dispatch.resizes, self.offsets, batch.rows, batch.tokens
         # New shapes may need new kernels, which an ungraphed step builds.
-        is_rehearsed, self.shapes = shapes == self.shapes, shapes
-        if not is_rehearsed:
+        has_same_shapes, self.shapes = shapes == self.shapes, shapes
+        if not has_same_shapes:
             self.release()
         elif not (self.recording or self.has_failed):
             self._record(batch, notes)
@@ -80,14 +80,14 @@ class StepGraph:
             return
         if len(self.earlier) < CHECKED_BATCHES:
             return
-        if any(self.state.world.gather(self.recorder.has_drawn_random_numbers())):
-            self._give_up("the model draws random numbers, which its backward could not draw again")
-            return
         expected = []
         with self.recorder.rehearsing():
             for each in self.earlier:
                 expected.append(forward_backward(self.state, each, notes).read())
                 self.state.optimizer.zero_grad()
+        if any(self.state.world.gather(self.recorder.has_drawn_random_numbers())):
+            self._give_up("the model draws random numbers, which its backward could not draw again")
+            return
         if any(
             self.state.dispatch.overflowed(each) or not np.isfinite(each.grad_norm)
             for each in expected

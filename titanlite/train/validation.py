@@ -28,7 +28,6 @@ def validate(state: TrainState, batches: BatchSource, faults: Faults) -> dict[st
     tokens = text_bytes = 0
     unreadable = None
     state.runner.set_training(False)
-    state.dispatch.prepare(exact=True)
     for first in range(0, text.rows, size * world.layout.data):
         first += world.data_rank * size
         try:

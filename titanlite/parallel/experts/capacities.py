@@ -49,9 +49,15 @@ class Capacities:
         wanted = self._wanted()
         is_tight = (self._possible(loads + SWINGS_OF_WARNING * self.swing) > self.tables).any()
         is_loose = self._total(wanted) < (1 - LEAST_SAVING) * self._total(self.tables)
-        if not (is_tight or (is_loose and self.age >= STEPS_BEFORE_SHRINKING)):
+        if is_loose and self.age >= STEPS_BEFORE_SHRINKING:
+            self.tables = wanted
+        elif (
+            is_tight
+        ):  # Among many layers and peers, one that shrank would be the next to be tight.
+            self.tables = np.maximum(wanted, self.tables)
+        else:
             return False
-        self.tables, self.age = wanted, 0
+        self.age = 0
         return True
 
     def _wanted(self) -> np.ndarray:

@@ -29,7 +29,7 @@ def measured_tables(demands: Sequence[Sequence[Demand]], place: Place) -> Tensor
     routes, here = place.routes, place.hops[0].rank()
     first, relayed = _stacked([each.fullest for layer in demands for each in layer], place)
     own = int(routes.has_own_piece)
-    tables = first.new_zeros(len(first), 5, routes.ranks)
+    tables = first.new_zeros(len(first), *routes.even.shape)
     tables[:, SENT, : routes.peers[0]] = first[:, 0]
     if relayed is None:
         tables[:, PAIRS] = first[:, 1]
@@ -38,12 +38,13 @@ def measured_tables(demands: Sequence[Sequence[Demand]], place: Place) -> Tensor
             tables[:, PAIRS, here].zero_()
     else:
         node = tables[..., here * routes.peers[1] : (here + 1) * routes.peers[1]]
-        node[:, RELAYED : PAIRS + 1] = relayed[:, own:].amax(1) * routes.pieces
+        node[:, RELAYED], node[:, PAIRS] = (relayed[:, own:].amax(1) * routes.pieces).unbind(1)
         if own:
-            node[:, OWN_RELAYED : OWN_PAIRS + 1] = relayed[:, 0]
-    pairs = tables[:, PAIRS::2].contiguous()  # A rank's pairs come from all of its group.
+            node[:, OWN_RELAYED], node[:, OWN_PAIRS] = relayed[:, 0].unbind(1)
+    # A rank's pairs come from all of its group.
+    pairs = torch.stack([tables[:, PAIRS], tables[:, OWN_PAIRS]])
     dist.all_reduce(pairs, group=place.group)
-    tables[:, PAIRS::2] = pairs
+    tables[:, PAIRS], tables[:, OWN_PAIRS] = pairs
     return tables.unflatten(0, (len(demands), -1)).amax(1)
 
 
@@ -83,7 +84,7 @@ def _exact_table(ids: Tensor, place: Place, rounds: int) -> np.ndarray:
     # By the sender's place on the first hop, its rank there, the round, the kind and the receiver.
     counts = gathered.cpu().numpy().reshape(routes.peers[0], -1, *mine.shape)
     relayed, pairs = np.split(counts[..., 1:, :], 2, axis=-2)
-    table = np.zeros((5, routes.ranks), np.int64)
+    table = np.zeros(routes.even.shape, np.int64)
     table[SENT] = counts[..., 0, :].max((0, 1, 2))
     by_piece = {(PAIRS, OWN_PAIRS): pairs.sum((0, 1)).max(0)}
     if len(place.hops) > 1:

@@ -20,7 +20,7 @@ from titanlite.ops.experts.stages import OPTIONS_SCHEMA, Options
 from titanlite.parallel.experts.lanes import Lanes, Place, lanes_of
 from titanlite.parallel.experts.loads import exact_sizes
 from titanlite.parallel.experts.rounds import LeanTrips
-from titanlite.parallel.experts.trip import TRAVEL_HOME, Demand, Named, Task, Trip, weights_of
+from titanlite.parallel.experts.trip import TRAVEL_HOME, Demand, Named, Trip, task_of, weights_of
 
 _HELD: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -37,6 +37,7 @@ class Link:
     """Without them, dispatch is exact."""
     demands: list[Demand] = field(default_factory=list)
     rows_sent: int = 0
+    has_been_lean: bool = False
 
 
 @dataclass
@@ -59,7 +60,7 @@ def held_by(ticket: Tensor) -> Any:
     return _HELD[ticket.untyped_storage()]
 
 
-def _fake_ticket(first: Tensor, *_: Any, **__: Any) -> Tensor:
+def _blank_ticket(first: Tensor, *_: Any, **__: Any) -> Tensor:
     return first.new_empty(1, dtype=torch.float64)
 
 
@@ -69,6 +70,7 @@ def size(ids: Tensor, link_ticket: Tensor, training: bool) -> Tensor:
     link: Link = held_by(link_ticket)
     keeps = training and link.keeps_rows
     lanes = link.lanes or lanes_of(exact_sizes(ids, link.place, keeps), link.place)
+    link.has_been_lean |= training and lanes.sizes.is_lean
     return ticket_for((link, lanes), ids)
 
 
@@ -84,8 +86,12 @@ def send(
     """It takes the weights only because its backward finds their gradients."""
     link, lanes = held_by(sizes)
     names, wanted = keywords.pop("names"), keywords.pop("wanted")
-    task = Task(Options(**keywords), wanted, link.keeps_projection)
-    trip = (LeanTrips if lanes.sizes.is_lean else Trip)(x, ids, scores, lanes, task)
+    task = task_of(Options(**keywords), names, wanted, link.keeps_projection)
+    # A recomputation that no backward of ours follows may never await what a `Trip` sends at once.
+    may_be_dropped = not wanted and torch_private.is_in_backward()
+    trip = (LeanTrips if lanes.sizes.is_lean or may_be_dropped else Trip)(
+        x, ids, scores, lanes, task
+    )
     return ticket_for(_Underway(link, lanes, trip, names), x)
 
 
@@ -110,7 +116,7 @@ def end(stand_in: Tensor, ticket: Tensor, weights: list[Tensor]) -> Tensor:
 @torch.library.custom_op("titanlite::trip_send_gradient", mutates_args=())
 def send_gradient(grad: Tensor, ticket: Tensor) -> Tensor:
     held_by(ticket).trip.send_gradient(grad)
-    return _fake_ticket(grad)
+    return _blank_ticket(grad)
 
 
 @torch.library.custom_op(
@@ -135,9 +141,9 @@ def backward(
     return [(found | at_home)[name] for name in wanted]
 
 
-size.register_fake(_fake_ticket)
-send.register_fake(_fake_ticket)
-send_gradient.register_fake(_fake_ticket)
+size.register_fake(_blank_ticket)
+send.register_fake(_blank_ticket)
+send_gradient.register_fake(_blank_ticket)
 
 
 @turn.register_fake

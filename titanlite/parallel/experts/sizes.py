@@ -13,7 +13,8 @@ import numpy as np
 
 from titanlite.nn.config import ModelConfig
 
-SENT, RELAYED, PAIRS, OWN_RELAYED, OWN_PAIRS = range(5)
+KINDS = 5
+SENT, RELAYED, PAIRS, OWN_RELAYED, OWN_PAIRS = range(KINDS)
 """The table's rows. `SENT` is the tokens that one rank sends to a rank, or across nodes to a node.
 `RELAYED` is those that one rank then passes on within its node, and `PAIRS` all token-expert pairs
 that a rank computes. The last two are the same for the piece that stays on its rank or node."""
@@ -107,7 +108,7 @@ def routes_of(config: ModelConfig, ranks: int, nodes: int, tokens: int, factor: 
 
     def table(to_first: float, to_rank: float, pairs: float) -> np.ndarray:
         """The arguments are what one rank sends to one place."""
-        found, relays = np.zeros((5, ranks)), ranks // peers[0]
+        found, relays = np.zeros((KINDS, ranks)), ranks // peers[0]
         found[SENT, : peers[0]] = to_first
         sources = np.array([[peers[0] - own], [own]])
         found[[PAIRS, OWN_PAIRS]] = sources * relays * pairs

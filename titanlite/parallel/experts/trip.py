@@ -30,6 +30,8 @@ class Task(NamedTuple):
     """The names of the gradients that backward must find."""
     keeps_projection: bool
     """If not, backward gets the rows that arrived, and repeats the first matmul."""
+    token_format: travel.Format
+    gradient_format: travel.Format
 
 
 class Demand(NamedTuple):
@@ -46,7 +48,8 @@ class Piece:
     ) -> None:
         self.task, self.dtype = task, dtype
         self.options = task.options._replace(capacity=lane.pairs)
-        self.tokens = self.passage = Passage(lane, buffers, task.options.backend)
+        self.token_passage = self.passage = Passage(lane, buffers, task.options.backend)
+        """`passage` is the one under way: the tokens' in forward, and then their gradient's."""
         self.x: Tensor | None = None
         self.routing: tuple[Tensor, ...] = ()
         """The ids and scores of the rows that arrived."""
@@ -57,8 +60,8 @@ class Piece:
         """If it `keeps` the projection, it keeps only as much of the input as backward reads."""
         wanted = self.task.wanted
         if not self.routing:
-            *rows, ids, scores = self.tokens.arrive()
-            self.x, self.routing = self.unpacked(rows), (ids, scores)
+            *rows, ids, scores = self.token_passage.arrive()
+            self.x, self.routing = self.task.token_format.unpack(rows, self.dtype), (ids, scores)
         x, (ids, scores), options = self.x, self.routing, self.options
         assert x is not None
         if keeps and "w13" in wanted and not adapters:
@@ -82,11 +85,8 @@ class Piece:
             self.project_up(weights, adapters, keeps=True)
         saved = Saved._make([self.x, *self.routing, *weights, *self.projection])
         self.x, self.routing, self.projection = None, (), ()
-        grad = self.unpacked(self.passage.arrive())
+        grad = self.task.gradient_format.unpack(self.passage.arrive(), self.dtype)
         return stages.gradients(grad, saved, adapters, self.task.wanted, self.options)
-
-    def unpacked(self, rows: Sequence[Tensor]) -> Tensor:
-        return travel.unpack(rows, self.dtype, *_format(self.options))
 
 
 class Trip:
@@ -97,7 +97,7 @@ class Trip:
         layout = spread(ids, scores, lanes.experts, lanes.room, task.options.backend)
         self.sources, self.places = layout.sources, (layout.slots, layout.present)
         self.first_demand = layout.demand
-        buffers = [*self._spread(x), layout.ids, layout.scores]
+        buffers = [*self._spread(task.token_format.pack(x)), layout.ids, layout.scores]
         self.pieces = [Piece(lane, buffers, task, x.dtype) for lane in lanes.lanes]
 
     @property
@@ -105,7 +105,9 @@ class Trip:
         return not self.pieces[0].projection
 
     def demand(self) -> Demand:
-        relayed = [piece.tokens.layout.demand for piece in self.pieces if piece.tokens.layout]
+        relayed = [
+            piece.token_passage.layout.demand for piece in self.pieces if piece.token_passage.layout
+        ]
         return Demand([self.first_demand, *relayed], [self.first_demand, *relayed])
 
     def forward(self, weights: ExpertWeights, adapters: list[Tensor]) -> Tensor:
@@ -120,7 +122,7 @@ class Trip:
         def down(piece: Piece) -> None:
             piece.passage.turn_home([stages.project_down(between.pop(piece), weights)], home)
 
-        own = [piece for piece in self.pieces if piece.tokens.lane.first is None]
+        own = [piece for piece in self.pieces if piece.token_passage.lane.first is None]
         for piece in own:  # Its two matmuls hide the others' first transfer and their last.
             up(piece)
         _in_turn(self.pieces[len(own) :], up, down)
@@ -131,9 +133,12 @@ class Trip:
         return self._sum_at_home(home)[0]
 
     def send_gradient(self, grad: Tensor) -> None:
-        buffers, backend = self._spread(grad), self.task.options.backend
+        buffers = self._spread(self.task.gradient_format.pack(grad))
+        backend = self.task.options.backend
         for piece in self.pieces:
-            piece.passage = Passage(piece.tokens.lane, buffers, backend, leader=piece.tokens)
+            piece.passage = Passage(
+                piece.token_passage.lane, buffers, backend, leader=piece.token_passage
+            )
 
     def backward(self, weights: ExpertWeights, adapters: list[Tensor], found: Named) -> Named:
         """Add the weights' gradients into `found`, and return those of the input and the scores."""
@@ -166,8 +171,7 @@ class Trip:
             take(piece, None)
         return dict(zip(names, self._sum_at_home(home), strict=True))
 
-    def _spread(self, by_token: Tensor) -> list[Tensor]:
-        packed = travel.pack(by_token, *_format(self.task.options))
+    def _spread(self, packed: Sequence[Tensor]) -> list[Tensor]:
         return [each.index_select(0, self.sources) for each in packed]
 
     def _sum_at_home(self, buffers: Sequence[Tensor]) -> list[Tensor]:
@@ -189,9 +193,13 @@ def _in_turn(
         second(piece)
 
 
-def _format(options: Options) -> tuple[str, str]:
-    """A card that only emulates 8 bits may have no compiled code for them."""
-    return options.recipe, "" if options.emulate else options.compiler
+def task_of(options: Options, names: list[str], wanted: list[str], keeps_projection: bool) -> Task:
+    """Rows travel in 8 bits unless a bias or an adapter, which `names` would list, reads them whole."""
+    # A card that only emulates 8 bits may have no compiled code for them.
+    narrow = travel.Format(options.recipe, "" if options.emulate else options.compiler)
+    of_tokens = travel.Format() if stages.ADAPTER_NAMES[0] in names else narrow
+    of_gradient = travel.Format() if "b2" in names else of_tokens
+    return Task(options, wanted, keeps_projection, of_tokens, of_gradient)
 
 
 def weights_of(named: Mapping[str, Tensor]) -> tuple[ExpertWeights, list[Tensor]]:

@@ -13,6 +13,7 @@ from tests.support.shipped import EIGHT_CARDS, LADDER, ROOT, plan_of, recompute
 from titanlite import load_config
 from titanlite.models import resolve
 from titanlite.ops.quant.formats import native_recipes
+from titanlite.plan import trace
 
 pytestmark = pytest.mark.dry_gpu
 
@@ -44,13 +45,17 @@ def test_the_triton_kernels_are_planned_as_they_run():
     assert planned < 0.98 * plan_of(pytorch, 8).peak_tensor_bytes
 
 
-def test_a_replayed_step_is_planned_within_5_percent():
-    config = shallow("deepseek_v3_16b")
-    with first_rank(config, 8) as (state, step), overloaded(state, 8192, load=2.5):
-        measured = peak_of(step)
+def test_no_load_needs_more_than_the_planned_bound_which_the_worst_one_reaches():
+    config, peaks = shallow("deepseek_v3_16b"), []
+    with first_rank(config, 8) as (state, step):
+        for load in (1.49, 2.99, 8):
+            with overloaded(state, load):
+                peaks.append(peak_of(step))
+        trace._fill_dispatch(state)
+        fullest = peak_of(step)
     plan = plan_of(config, 8)
-    assert plan.replay_peak_tensor_bytes == pytest.approx(measured, rel=0.05)
-    assert plan.peak_tensor_bytes < 0.95 * measured
+    assert plan.replay_peak_tensor_bytes == pytest.approx(fullest, rel=0.05)
+    assert max(*peaks, plan.peak_tensor_bytes) < fullest
 
 
 @pytest.mark.parametrize("recipe", frozen.RECIPES)

@@ -102,7 +102,7 @@ def test_tokens_travel_under_computation(family, mode, most):
 
 
 def test_tensor_parallelism_multiplies_while_most_of_its_collectives_run():
-    lines = second_step(words("llama3", "tensor unmasked") + ["--model.args.n_layers=1"], ranks=2)
+    lines = second_step([*words("llama3", "tensor unmasked"), "--model.args.n_layers=1"], ranks=2)
     kinds = "".join(
         "m" if line[0] == "gemm" else line[1][0]
         for line in lines

@@ -65,10 +65,10 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
     ]
     is_trained = all(is_plain(layer) and layer.weight.requires_grad for layer in layers)
     if type(part) in OVERLAPPING and is_trained and not group.adds_in_rank_order:
-        is_by_token = type(part) is FeedForward
-        wrap(part, functools.partial(_gathering, group, is_by_token), "project")
-        wrap(last, functools.partial(_scattering, last, group, is_by_token))
-        wrap(part, _shaped_as_input)
+        wrap(part, functools.partial(_gathering, group), "project")
+        wrap(last, functools.partial(_scattering, last, group))
+        if type(part) is FeedForward:
+            wrap(part, _as_one_row)
         return True
     part.gather_tokens = functools.partial(gather_sequence, group=group)
     wrap(part, functools.partial(_sequence_parallel, part, last, group))
@@ -76,30 +76,24 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
 
 
 def _gathering(
-    group: Group, is_by_token: bool, project: Callable[..., Any], x: Tensor, *layers: Any
+    group: Group, project: Callable[..., Any], x: Tensor, *layers: Any
 ) -> tuple[Tensor, ...]:
-    """A part that works `is_by_token` needs no order, and gets [ranks, tokens, width]."""
     if not all(map(is_plain, layers)):  # A hook has been added since.
-        whole = x.flatten(0, 1)[None] if is_by_token else x
-        whole = gather_sequence(whole, group)
-        return project(whole.view(group.size, -1, x.shape[2]) if is_by_token else whole, *layers)
+        return project(gather_sequence(x, group), *layers)
     weights = [layer.weight for layer in layers]
-    out = gather_and_project(x.flatten(0, 1).contiguous(), weights, group.size, group.name)
-    if not is_by_token:
-        out = out.unflatten(1, x.shape[:2]).transpose(0, 1).flatten(1, 2)
+    out = gather_and_project(x.contiguous(), weights, group.size, group.name)
     results = zip(out.split([len(weight) for weight in weights], -1), layers, strict=True)
     return tuple(each if layer.bias is None else each + layer.bias for each, layer in results)
 
 
-def _scattering(last: Any, group: Group, is_by_token: bool, _: Any, hidden: Tensor) -> Tensor:
-    if not is_by_token:
-        hidden = hidden.unflatten(1, (group.size, -1)).transpose(0, 1).flatten(1, 2)
-    out = project_and_scatter(hidden.contiguous(), last.weight, group.name)
+def _scattering(last: Any, group: Group, _: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+    out = project_and_scatter(hidden, last.weight, group.size, group.name)
     return out + last.deferred_bias if last.defers_bias else out
 
 
-def _shaped_as_input(forward: Callable[..., Tensor], x: Tensor, context: ForwardContext) -> Tensor:
-    return forward(x, context).view_as(x)
+def _as_one_row(forward: Callable[..., Tensor], x: Tensor, context: ForwardContext) -> Tensor:
+    """A feed-forward takes tokens in any order, and one row needs no copy to gather or scatter."""
+    return forward(x.flatten(0, 1)[None], context).view_as(x)
 
 
 def _check_divides(part: nn.Module, name: str, outputs: int, group: Group) -> None:

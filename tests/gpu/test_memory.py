@@ -51,7 +51,7 @@ def test_no_load_needs_more_than_the_planned_bound_which_the_worst_one_reaches()
         for load in (1.49, 2.99, 8):
             with overloaded(state, load):
                 peaks.append(peak_of(step))
-        trace._fill_dispatch(state)
+        trace._fill_dispatch(state.dispatch)
         fullest = peak_of(step)
     plan = plan_of(config, 8)
     assert plan.replay_peak_tensor_bytes == pytest.approx(fullest, rel=0.05)

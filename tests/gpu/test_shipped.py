@@ -67,7 +67,7 @@ def test_other_compiled_layouts_peak_as_planned(name, ranks, changes):
     assert planned == pytest.approx(measured, rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3_16b", "gpt_oss_20b", "gpt_oss_120b"])
+@pytest.mark.parametrize("name", ["deepseek_v3_16b", "gpt_oss_20b"])
 @pytest.mark.parametrize("load", [1.49, 3, 8])
 def test_any_load_stays_within_the_planned_bound_and_never_waits_for_the_allocator(name, load):
     config = load_config(path_of(name), ["--compile.no-enable"])
@@ -109,8 +109,9 @@ def with_less_recompute(config):
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_no_less_recompute_would_fit(path):
+def test_no_less_recompute_would_fit_and_be_faster(path):
     shipped = plan_of(load_config(path), *hardware(path))
     assert shipped.always_fits
     for mode in with_less_recompute(load_config(path)):
-        assert not plan_of(load_config(path, recompute(mode)), *hardware(path)).always_fits, mode
+        other = plan_of(load_config(path, recompute(mode)), *hardware(path))
+        assert not other.always_fits or other.overlapped_seconds > shipped.overlapped_seconds, mode

@@ -130,7 +130,7 @@ def _estimate(job: Job, card: Card) -> Plan:
     peak, room = usages[worst].peak, card.memory_gib * GIB
     replay = None
     if layout.expert > 1:
-        replay = max(_trace_replay(job).values(), key=needed)
+        replay = max(_under_uneven_routing(job, usages), key=needed)
 
     seconds = {rank: _compute_seconds(usage, card) for rank, usage in usages.items()}
     busiest = max(seconds, key=seconds.__getitem__)
@@ -197,13 +197,12 @@ def _trace_ranks(job: Job) -> dict[int, Usage]:
     return {rank: trace(job, rank) for rank in _telling_ranks(job)}
 
 
-def _trace_replay(job: Job) -> dict[int, Usage]:
-    """Static buffers with room for the load stand for exact ones."""
-    if job.config.debug.layout_invariant:
-        job = job.updated({"parallelism.expert_capacity_factor": REPLAY_LOAD}).with_kernels(
-            job.kernels
-        )
-    return {rank: trace(job, rank, at_bound=True) for rank in _telling_ranks(job)}
+def _under_uneven_routing(job: Job, usages: dict[int, Usage]) -> list[Usage]:
+    if not job.config.debug.layout_invariant:
+        return [usage.at_bound or usage for usage in usages.values()]
+    # Static buffers with room for the load stand for exact ones.
+    roomy = job.updated({"parallelism.expert_capacity_factor": REPLAY_LOAD})
+    return list(_trace_ranks(roomy.with_kernels(job.kernels)).values())
 
 
 def _needed(usage: Usage, job: Job) -> int:

@@ -30,6 +30,8 @@ class Usage:
     peak_without_gradients: int = 0
     set_apart: int = 0
     """Memory that FSDP's stream keeps for the reduced gradients, and that is idle at the peak."""
+    at_bound: "Usage | None" = None
+    """The same step with expert dispatch as full as any routing can make it."""
     between_steps: int = 0
     """The bytes that outlive a step: weights and state."""
     update: int = 0

@@ -34,11 +34,8 @@ from titanlite.train.passes import forward_backward
 from titanlite.train.state import TrainState, state_of
 
 
-def trace(job: Job, rank: int, at_bound: bool = False) -> Usage:
-    """Return the rank's peak memory, and its work in a whole step. It needs no process group.
-
-    `at_bound` has expert dispatch as full as any routing can make it, and not as it starts.
-    """
+def trace(job: Job, rank: int) -> Usage:
+    """Return the rank's peak memory, and its work in a whole step. It needs no process group."""
     offloads, job = job.offloads, _traceable(job)
     batching, seq_len = job.batching, job.config.training.seq_len
     pairs = batching.microbatch * seq_len // job.layout.sequence * job.model.top_k
@@ -53,17 +50,25 @@ def trace(job: Job, rank: int, at_bound: bool = False) -> Usage:
         meter = (InFlightMeter if is_invariant else Meter)(pairs, _purposes(world))
         with meter, _fsdp_labelled(meter):
             state = _build(job, world, meter)
-            if at_bound:
-                _fill_dispatch(state)
             if offloads:
                 _leave_out_host(meter, state)
-            gc.collect(1)
-            meter.usage = Usage(between_steps=meter.in_use())
-            work = _run_rounds(meter, state, batch, batching.accumulation // batching.per_round)
-            if not offloads:
-                _update(meter, state)
-            weights = sum(map(_whole_bytes, state.optimizer.parameters.values()))
-            kept = sum(map(_whole_bytes, _kept_between_steps(state)))
+            rounds = batching.accumulation // batching.per_round
+            usage = _step(meter, state, batch, rounds, offloads)
+            if isinstance(state.dispatch, CapacityPolicy):
+                _fill_dispatch(state.dispatch)
+                usage.at_bound = _step(meter, state, batch, rounds, offloads)
+    return usage
+
+
+def _step(meter: Meter, state: TrainState, batch: Batch, rounds: int, offloads: bool) -> Usage:
+    state.optimizer.zero_grad()
+    gc.collect(1)
+    meter.usage = Usage(between_steps=meter.in_use())
+    work = _run_rounds(meter, state, batch, rounds)
+    if not offloads:
+        _update(meter, state)
+    weights = sum(map(_whole_bytes, state.optimizer.parameters.values()))
+    kept = sum(map(_whole_bytes, _kept_between_steps(state)))
     return dataclasses.replace(
         meter.usage,
         work=work,
@@ -135,10 +140,8 @@ def _build(job: Job, world: World, meter: Meter) -> TrainState:
     return state
 
 
-def _fill_dispatch(state: TrainState) -> None:
+def _fill_dispatch(policy: CapacityPolicy) -> None:
     """Layers keep most if the first is at the limit. Any may work at it, so the last ones do."""
-    if not isinstance(policy := state.dispatch, CapacityPolicy):
-        return
     routes = policy.place.routes
     for stage in policy.stages:
         keeping = [layer for layer, link in stage.items() if link.keeps_rows]

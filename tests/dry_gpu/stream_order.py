@@ -65,6 +65,8 @@ class _Checker:
             yield from accesses[clock.get(other, 0) :]
 
     def access(self, new: Access) -> None:
+        if new.start == new.stop:  # An empty send may point just past its buffer, at the next one.
+            return
         for old in self.unfinished(new.stream):
             if (new.writes or old.writes) and new.start < old.stop and old.start < new.stop:
                 does, did = ("writes" if each.writes else "reads" for each in (new, old))

@@ -28,6 +28,7 @@ SIDE_WRITES = "allocate 100 0; write 7 100 8 nccl:recv; record 1 7"
         ("write host 100 8 fill_; read 0 100 8 copy_", None),
         (f"{SIDE_WRITES}; free 100", "freed while nccl:recv on stream 7 still uses it"),
         (f"{SIDE_WRITES}; await 1 0; free 100", None),
+        ("allocate 100 0; read 7 100 0 nccl:send; free 100", None),
         (f"{SIDE_WRITES}; allocate 50 0; free 50", None),
         (f"{SIDE_WRITES}; free 100; record 2 7", None),
         (f"allocate 50 0; {SIDE_WRITES}; free 100; record 2 7; free 50", None),

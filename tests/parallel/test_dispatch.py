@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.parallel.test_expert import PENALTIES, alone, collapse, recompute
 from tests.support.jobs import (
@@ -21,6 +22,7 @@ from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.parallel.experts.lanes import Exchange, Flight, lanes_of
 from titanlite.parallel.experts.sizes import Sizes
+from titanlite.runtime.process_group import RankInfo, ranks_on_every_node
 from titanlite.train.passes import forward_backward
 from titanlite.train.step import train_step
 
@@ -125,3 +127,21 @@ def test_a_recomputation_leaves_no_transfer_unawaited_where_the_experts_get_no_g
         0
     ]
     assert begun == awaited > 0
+
+
+def node_size(sizes):
+    """`sizes` has each rank's local rank and its node's number of ranks."""
+    return ranks_on_every_node(RankInfo(dist.get_rank(), 4, *sizes[dist.get_rank()]))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "found"),
+    [
+        ([(0, 2), (1, 2), (0, 2), (1, 2)], 2),
+        ([(0, 3), (1, 3), (2, 3), (0, 1)], None),
+        ([(0, 2), (0, 2), (1, 2), (1, 2)], None),
+    ],
+    ids=["equal", "unequal", "dealt in turn"],
+)
+def test_all_ranks_agree_whether_the_nodes_allow_two_hops(sizes, found):
+    assert on_ranks(4, node_size, sizes) == [found] * 4

@@ -13,6 +13,7 @@ import titanlite
 from tests.support.runs import command, job, train
 from tests.support.shipped import cpu_with, plan_of
 from titanlite.models import FAMILIES
+from titanlite.parallel import tensor_parallel
 from titanlite.plan import startup
 from titanlite.plan.cards import CARDS
 from titanlite.plan.command import describe_memory
@@ -226,7 +227,7 @@ def test_a_search_ranks_what_fits_and_its_flags_give_the_same_plan():
     results = plan(4, *LARGE, card, "--search")["results"]
     assert len({json.dumps(result["layout"]) for result in results}) > 1
     assert all(result["fits"] and result["batching"]["rows"] == ROWS for result in results)
-    seconds = [result["serial_seconds"] for result in results]
+    seconds = [result["overlapped_seconds"] for result in results]
     assert seconds == sorted(seconds)
     for result in (results[0], results[-1]):
         assert plan(4, *LARGE, card, *result.pop("flags").split()) == result
@@ -264,7 +265,7 @@ def on_a_machine_with(times_the_peak, words, monkeypatch):
     memory = int(times_the_peak * plan_of(config, 1, cpu_with(1)).peak_tensor_bytes)
     monkeypatch.setattr(startup, "total_memory", lambda device: memory)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    return describe_memory(plan_of(config, 1, cpu_with(memory / GIB)))
+    return describe_memory(plan_of(config, 1, cpu_with(memory / GIB)), is_invariant=False)
 
 
 @pytest.mark.slow
@@ -297,7 +298,8 @@ def test_a_small_job_starts_without_a_trace(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_compiled_block_under_tensor_parallelism_is_planned_with_its_normed_inputs():
+def test_a_compiled_block_that_gathers_whole_is_planned_with_its_normed_inputs(monkeypatch):
+    monkeypatch.setattr(tensor_parallel, "OVERLAPPING", ())
     job = *LARGE, "--training.seq_len=8192", "--parallelism.tensor_parallel_degree=2"
     eager, compiled = (plan(2, *job, *more)["memory"] for more in ([], ["--compile.enable"]))
     normed = 2 * 4096 * 2048 * 2  # Two rows of half the tokens, in bf16.
@@ -342,7 +344,8 @@ def test_a_job_that_fits_only_under_even_routing_is_told_so():
 
 
 @pytest.mark.slow
-def test_a_job_that_fits_only_eagerly_is_not_compiled_by_default():
+def test_a_job_that_fits_only_eagerly_is_not_compiled_by_default(monkeypatch):
+    monkeypatch.setattr(tensor_parallel, "OVERLAPPING", ())
     job = *DENSE, "--training.seq_len=65536", "--parallelism.tensor_parallel_degree=4"
     job += ("--model.args.n_layers=8",)
     eager = plan(4, *job)

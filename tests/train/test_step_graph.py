@@ -1,6 +1,7 @@
 """The logic around CUDA graphs, on a CPU. A replay runs the recorded function on its own inputs."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import numpy as np
@@ -75,7 +76,8 @@ def steps(words, graphed, accident=None):
             for step in range(1, 10):
                 batch = random_batch(config, state.world, step)
                 batch = (accident and step == 6 and accident(state, batch)) or batch
-                found.append(train_step(state, batch, 0.01, {"note": step}, graph))
+                # On a CPU the statistics would be views of what the next replay fills.
+                found.append(copy.deepcopy(train_step(state, batch, 0.01, {"note": step}, graph)))
                 draws.append(torch.rand(()).item())  # As an optimizer that rounds at random would.
     assert len(set(draws)) == len(draws)
     assert [each.notes["note"][0] for each in found] == list(range(1, 10))

@@ -232,7 +232,7 @@ class Parallelism(Section):
     aside for this mean load, or for 1.5 if that is more. Layers with more run slower."""
     ranks_per_node: PositiveInt | None = None
     """How many neighbouring ranks share fast links. A token crosses to such a node once. Unset, it
-    is what the launcher says."""
+    is what the launcher says, or 1 in deterministic mode."""
 
 
 class ActivationCheckpoint(Section):

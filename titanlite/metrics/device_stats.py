@@ -190,7 +190,7 @@ class DeviceStats:
 
     def read(self) -> StepStats:
         collector = self.collector
-        on_host = self._unpack(self.packed.to("cpu", copy=True))
+        on_host = self._unpack(self.packed.cpu())
         parts = collector.on_host({name: part.numpy() for name, part in on_host.items()})
         notes = dict(zip(self.notes, parts.pop("notes").T, strict=True))
         sums = zip((collector.reporters or {}).items(), parts.pop("named").tolist(), strict=True)

@@ -25,7 +25,6 @@ from titanlite.parallel.experts.lanes import Place
 from titanlite.parallel.experts.operators import Link
 from titanlite.parallel.shards import distribute
 from titanlite.transforms.recompute import is_recomputed, is_recomputed_whole
-from titanlite.transforms.wrap import wrap
 
 
 def split_experts(model: Decoder, mesh: DeviceMesh) -> None:
@@ -47,7 +46,8 @@ def link_layers(model: Decoder, place: Place, recompute: ActivationCheckpoint) -
             on_host = torch.empty(0, dtype=torch.int64, device="cpu")
             ticket = operators.ticket_for(links[layer], on_host, on_host.dtype)
             block.moe.dispatcher = AllToAllDispatcher(ticket)
-            wrap(block.moe.experts, _end_trip)
+            # Layers share their compiled code only if this is the same function in all of them.
+            vars(block.moe.experts)["forward"] = _end_trip
     return links
 
 
@@ -71,7 +71,7 @@ class AllToAllDispatcher:
         return lambda: experts(x, ticket, *weights)
 
 
-def _end_trip(_: Callable[..., Tensor], x: Tensor, ticket: Tensor, *weights: Tensor) -> Tensor:
+def _end_trip(x: Tensor, ticket: Tensor, *weights: Tensor) -> Tensor:
     """Takes the place of the experts' forward, once `x` is on its way."""
     stand_in = operators.turn(ticket, list(x.shape), x.dtype)
     return operators.end(stand_in, ticket.detach(), [weight.detach() for weight in weights])

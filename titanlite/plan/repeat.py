@@ -42,6 +42,8 @@ class Repeater:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.records: dict[Any, Record] = {}
+        self.demands: dict[Any, Any] = {}
+        """What each kind's dispatch has counted, which the step's statistics then send."""
         self.sums: GradientSums | None = None
 
     def apply(self, part: RankModel) -> None:
@@ -62,9 +64,14 @@ class Repeater:
         weights = [weight for weight in block.parameters() if weight.requires_grad]
         modules = tuple((type(m), getattr(m, "precision", None)) for m in block.modules())
         shapes = tuple(weight.shape for weight in weights)
-        kind = modules, shapes, block.config.mixer.window, recomputed, x.requires_grad, _room(block)
+        link = _link_of(block)
+        room = link and link.lanes.sizes.table.tobytes()
+        kind = modules, shapes, block.config.mixer.window, recomputed, x.requires_grad, room
         if kind not in self.records:
             self.records[kind] = self._record(forward, prefix, x, context, weights)
+            self.demands[kind] = link and link.demands.pop()
+        if link:
+            link.demands.append(self.demands[kind])
         context.outputs.add({}, self.records[kind].stats)
         return _Repeat.apply(self, prefix, self.records[kind], x, *weights)
 
@@ -108,10 +115,9 @@ class Repeater:
         return record
 
 
-def _room(block: Block) -> bytes | None:
-    if block.is_moe and isinstance(dispatcher := block.moe.dispatcher, AllToAllDispatcher):
-        return held_by(dispatcher.link).lanes.sizes.table.tobytes()
-    return None
+def _link_of(block: Block) -> Any:
+    is_linked = block.is_moe and isinstance(block.moe.dispatcher, AllToAllDispatcher)
+    return held_by(block.moe.dispatcher.link) if is_linked else None  # type: ignore[attr-defined]
 
 
 class _Root(torch.autograd.Function):

@@ -149,6 +149,8 @@ def _complete(
 ) -> Job:
     if per_node := requested.parallelism.ranks_per_node:
         layout = layout.on_nodes_of(per_node)
+    elif requested.debug.deterministic or requested.debug.layout_invariant:
+        layout = layout.on_nodes_of(1)  # Two hops add in an order that would depend on the nodes.
     batching = plan_batching(requested, layout)
     dtype = _compute_dtype(requested, capability)
     defaults: dict[str, Any] = {

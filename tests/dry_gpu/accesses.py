@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.cuda import _gpu_trace  # Private in 2.11 to 2.14, as is the call that turns it on.
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from tests.dry_gpu import trace
 from tests.dry_gpu.kernels import Observer, TritonLaunch, observing, tensors_in, written_by
@@ -68,5 +69,6 @@ def recording(path: Path) -> Iterator[None]:
     _gpu_trace.register_callback_for_memory_deallocation(lambda at: trace.note(f"free {at}"))
     trace.write_to(path)
     atexit.register(trace.write_to, None)
-    with observing(Accesses()):
+    # A recomputation stops early by an exception, which a callback for a freed tensor would lose.
+    with observing(Accesses()), set_checkpoint_early_stop(False):
         yield

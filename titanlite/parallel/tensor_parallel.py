@@ -63,10 +63,10 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
         last,
         *(getattr(part, name, None) for name in getattr(part, "projections", ())),
     ]
-    is_trained = all(is_plain(layer) and layer.weight.requires_grad for layer in layers)
-    if type(part) in OVERLAPPING and is_trained and not group.adds_in_rank_order:
-        wrap(part, functools.partial(_gathering, group), "project")
-        wrap(last, functools.partial(_scattering, last, group))
+    are_plain_and_trained = all(is_plain(layer) and layer.weight.requires_grad for layer in layers)
+    if type(part) in OVERLAPPING and are_plain_and_trained and not group.adds_in_rank_order:
+        wrap(part, functools.partial(_gather_and_project, group), "project")
+        wrap(last, functools.partial(_project_and_scatter, last, group))
         if type(part) is FeedForward:
             wrap(part, _as_one_row)
         return True
@@ -75,7 +75,7 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
     return False
 
 
-def _gathering(
+def _gather_and_project(
     group: Group, project: Callable[..., Any], x: Tensor, *layers: Any
 ) -> tuple[Tensor, ...]:
     if not all(map(is_plain, layers)):  # A hook has been added since.
@@ -86,7 +86,9 @@ def _gathering(
     return tuple(each if layer.bias is None else each + layer.bias for each, layer in results)
 
 
-def _scattering(last: Any, group: Group, _: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+def _project_and_scatter(
+    last: Any, group: Group, _: Callable[..., Tensor], hidden: Tensor
+) -> Tensor:
     out = project_and_scatter(hidden, last.weight, group.size, group.name)
     return out + last.deferred_bias if last.defers_bias else out
 

@@ -25,6 +25,7 @@ CHECKED_BATCHES = 2
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-5, 0.02
 """Some kernels add their gradients in no fixed order."""
 LEAST_OFFSETS, SPARE_OFFSETS = 16, 1.5
+"""The room for a microbatch's documents: at first, and as a multiple of the most seen."""
 
 
 class StepGraph:

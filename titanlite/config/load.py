@@ -1,6 +1,7 @@
 """Loads a TOML file and flags as a checked `Config`, and reports every mistake in one message."""
 
 import codecs
+import itertools
 import json
 import logging
 import os
@@ -60,7 +61,7 @@ def load_config(
     except pydantic.ValidationError as error:
         for mistake in error.errors():
             setting = ours[_key_of(mistake["loc"], ours)]
-            problems.append(f"{_quote(setting)}: {explain(mistake)}")
+            problems.append(f"{_quote(setting)}: {_entry_of(mistake)}{explain(mistake)}")
             if mistake["type"] in SCALAR_TYPES and _is_quoted_scalar(setting):
                 problems[-1] += " Remove the quotes."
     else:
@@ -269,6 +270,14 @@ def _key_of(location: Sequence[Any], settings: dict[str, Setting]) -> str:
     """Return the key that an error's location starts with. The rest points inside its value."""
     prefixes = (".".join(map(str, location[:n])) for n in range(len(location), 0, -1))
     return next(prefix for prefix in prefixes if prefix in settings)
+
+
+def _entry_of(mistake: Any) -> str:
+    """Say where in a list of tables the mistake is, if it is in one."""
+    for number, field in itertools.pairwise(mistake["loc"]):
+        if isinstance(number, int):
+            return f"in entry {number + 1}, {field}: "
+    return ""
 
 
 def _is_quoted_scalar(setting: Setting) -> bool:

@@ -11,6 +11,7 @@ from titanlite.errors import UserError, refuse_address, refuse_unknown_home
 CONVERTERS = [
     f"quantize.{part}.{kind}" for part in ("linear", "grouped_mm") for kind in ("float8", "mx")
 ]
+ADAMS = ("AdamW", "Adam")
 PATHS = [
     *("job.dump_folder", "job.save_config_file", "model.flavor", "model.hf_assets_path"),
     *("training.dataset", "training.dataset_path", "training.data_cache"),
@@ -76,6 +77,13 @@ def conflicts(config: Config) -> Iterator[str]:
             'training.dtype = "bfloat16" cannot compute in training.mixed_precision_param = '
             '"float32". Remove one of them.'
         )
+    if config.training.dtype == config.optimizer.moment_dtype == "bfloat16":
+        yield (
+            'optimizer.moment_dtype = "bfloat16" is for float32 weights. Under training.dtype = '
+            '"bfloat16" the moments are that narrow already, so remove one of them.'
+        )
+    if config.optimizer.qk_clip and config.lora.rank:
+        yield "optimizer.qk_clip changes weights that lora.rank freezes. Remove one of them."
     converters = set(config.model.converters)
     for part in ("linear", "grouped_mm"):
         if all({kind, f"quantize.{part}.{kind}"} & converters for kind in ("float8", "mx")):
@@ -165,6 +173,7 @@ def idle_keys(config: Config, layers: int, moe_layers: int, on_gpu: bool, ranks:
             not checkpoint.initial_load_path and not checkpoint.initial_load_in_hf,
             ["checkpoint.initial_load_model_only", "checkpoint.allow_new_tokenizer"],
         ),
+        "the optimizer is not Muon": (config.optimizer.name in ADAMS, ["optimizer.momentum"]),
         "training.spike_factor is unset": (
             not config.training.spike_factor,
             ["training.spike_window"],
@@ -230,6 +239,7 @@ def keys_of_replaced_parts(config: Config) -> list[str]:
     prefixes = []
     if config.optimizer.name in plugins.OPTIMIZERS:
         prefixes += ["optimizer.beta", "optimizer.eps", "optimizer.implementation"]
+        prefixes += ["optimizer.momentum", "optimizer.moment_dtype"]
     if config.lr_scheduler.name in plugins.SCHEDULES:
         prefixes += [f"lr_scheduler.{name}" for name in ("warmup_", "total_", "decay_", "min_")]
     return [key for key in _changed_keys(config) if key.startswith(tuple(prefixes))]

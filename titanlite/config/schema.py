@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -36,6 +37,9 @@ Converter = Literal[
     "mx",
 ]
 Precision = Literal["bfloat16", "float32"]
+Names = Annotated[
+    list[str], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+]
 
 
 class Section(BaseModel):
@@ -97,10 +101,16 @@ class Moe(Section):
     """Weight of the router's z-loss. 0 is off."""
 
 
+class Group(Section):
+    match: Names
+    lr_scale: NonNegativeFloat = 1.0
+    weight_decay: NonNegativeFloat | None = None
+
+
 class OptimizerConfig(Section):
     name: Annotated[str, AfterValidator(plugins.OPTIMIZERS.spelling)] = "AdamW"
-    """AdamW, which applies the weight decay to the weights; Adam, which adds it to the gradient; or
-    a plug-in's."""
+    """AdamW, which applies the weight decay to the weights; Adam, which adds it to the gradient;
+    Muon, for the matrices, with AdamW on the rest at the same rate; or a plug-in's."""
     lr: NonNegativeFloat = 8e-4
     """The peak learning rate."""
     beta1: BelowOne = 0.9
@@ -110,7 +120,18 @@ class OptimizerConfig(Section):
     eps: PositiveFloat = 1e-8
     """Added to the update's denominator."""
     weight_decay: NonNegativeFloat = 0.1
-    """Applied to every parameter, as in torchtitan."""
+    """Applied to every parameter, as in torchtitan, unless its group sets another."""
+    groups: list[Group] = []
+    """Each entry has `match`, a list of roles or patterns of names, and an `lr_scale` (0 freezes)
+    or a `weight_decay`. A parameter takes the first entry that matches it."""
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    """Decay of Muon's running mean."""
+    moment_dtype: Precision = "float32"
+    """With bfloat16, the running means take half the memory. They are rounded at random, by numbers
+    that depend only on the seed, the step and the element."""
+    qk_clip: PositiveFloat | None = None
+    """After each update, shrink the query and key weights of each head whose attention logits passed
+    this. Kimi-K2 used 100. Unset is off."""
     implementation: Literal["fused", "foreach", "for-loop"] = "fused"
     """Which of PyTorch's kernels runs the update. With fused, kernels.update may take a part."""
 
@@ -312,7 +333,8 @@ class KernelsConfig(Section):
     update: Literal["auto", "torch", "triton"] = "auto"
     """What runs Adam on the weights that one rank holds whole. Triton reads their gradients in
     bf16, and is auto on a GPU wherever it applies. Torch has them cast to fp32 first. Under
-    debug.layout_invariant it is what adds up the gradients, and both give the same bits."""
+    debug.layout_invariant it is what adds up the gradients, and it rounds moments to bfloat16. Both
+    give the same bits there."""
 
 
 class Compile(Section):

@@ -1,5 +1,7 @@
 """The weights of a layer's routed experts."""
 
+from typing import ClassVar
+
 from torch import Tensor, nn
 
 from titanlite.nn.block_config import MoEConfig
@@ -16,6 +18,8 @@ class Experts(nn.Module):
     """All routed experts of a layer. Each is a SwiGLU feed-forward."""
 
     role = Role.EXPERT
+    stacked_matrices: ClassVar[dict[str, int]] = {"w13": 2}
+    """Gate and up are stored as one, and are two matrices to Muon."""
 
     def __init__(self, config: MoEConfig) -> None:
         super().__init__()

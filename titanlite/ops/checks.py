@@ -29,6 +29,7 @@ from titanlite.ops.experts.stages import sort_of
 from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 from titanlite.ops.quant.formats import HIGH, Precision
 from titanlite.ops.quant.linear import quantized_linear
+from titanlite.ops.rounding import Noise, round_into
 
 TOKENS = 300
 EXPERTS = 5
@@ -285,6 +286,16 @@ class Checker:
             ):
                 if not (error := (actual - expected).abs().max().item()) < 1e-5:
                     return f"a {name} is off by {error:.2g}"
+        return self._rounding(kernels)
+
+    def _rounding(self, kernels: Kernels) -> str | None:
+        values = self.uniform(48, 80) - 0.5
+        for stride in (80, 160):
+            found, wanted = (torch.empty_like(values, dtype=torch.bfloat16) for _ in range(2))
+            round_into(found, values, Noise(2**31 - 1000, 80, stride), kernels.update)
+            round_into(wanted, values, Noise(2**31 - 1000, 80, stride), "torch")
+            if (found != wanted).any():
+                return "moments are rounded to bfloat16 wrongly"
         return None
 
     def _compare(

@@ -2,14 +2,21 @@
 
 import collections
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from titanlite.config.schema import Config
 from titanlite.ops.adam import AdamStep, Moments, Trained, adam_update, in_whole_vectors
 from titanlite.optim.groups import ParameterGroup
+from titanlite.optim.moments import MomentStore
 from titanlite.parallel.shards import local
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+WIDENED_ELEMENTS = 2**26
+"""Moments in bf16 are widened for about this many weights at a time."""
 
 
 class Adam(torch.optim.Optimizer):
@@ -20,13 +27,13 @@ class Adam(torch.optim.Optimizer):
     ) -> None:
         super().__init__(groups, {})
         self.config, self.backend = config.optimizer, backend
+        self.store = MomentStore.of(config, backend)
         self.arranged = (
             in_whole_vectors if config.debug.layout_invariant else contextlib.nullcontext
         )
         for group in self.param_groups:
             for weight in group["params"]:
-                self.state[weight]["exp_avg"] = torch.zeros_like(weight)
-                self.state[weight]["exp_avg_sq"] = torch.zeros_like(weight)
+                self.state[weight] = {name: self.store.zeros_like(weight) for name in MOMENTS}
 
     @torch.no_grad()
     def step(self, closure: Any = None, gradient_scale: float = 1.0) -> Any:
@@ -39,19 +46,35 @@ class Adam(torch.optim.Optimizer):
                 beta2=config.beta2,
                 eps=config.eps,
                 weight_decay=group["weight_decay"],
-                decouples_decay=config.name == "AdamW",
+                decouples_decay=config.name != "Adam",
                 earlier_updates=group["updates"],
                 gradient_scale=gradient_scale,
             )
             alike[step].update(zip(group["param_names"], group["params"], strict=True))
         for step, weights in alike.items():
-            # By name, small tensors lie among large ones and need no launches of their own.
-            in_order = [self._shards(weights[name]) for name in sorted(weights)]
-            held = [each for each in in_order if each.weight.numel()]
-            with self.arranged(held) as tensors:
-                adam_update(tensors, step, config.implementation, self.backend)
+            for batch in self._batches(weights):
+                self._update(batch, step)
+
+    def _batches(self, weights: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        batch, size = {}, 0
+        # By name, small tensors lie among large ones and need no launches of their own.
+        for name in sorted(weights):
+            if count := local(weights[name]).numel():
+                batch[name], size = weights[name], size + count
+            if self.store.is_narrow and size >= WIDENED_ELEMENTS:
+                yield batch
+                batch, size = {}, 0
+        yield batch
+
+    def _update(self, weights: dict[str, Any], step: AdamStep) -> None:
+        held = [self._shards(weight) for weight in weights.values()]
+        with self.arranged(held) as tensors:
+            adam_update(tensors, step, self.config.implementation, self.backend)
+        for (name, weight), updated in zip(weights.items(), held, strict=True):
+            for moment, values in zip(MOMENTS, updated.moments, strict=True):
+                key = f"{name}/{moment}/{step.earlier_updates}"
+                self.store.put_back(self.state[weight][moment], values, key)
 
     def _shards(self, weight: Any) -> Trained:
-        state = self.state[weight]
-        moments = Moments(local(state["exp_avg"]), local(state["exp_avg_sq"]))
+        moments = Moments(*(self.store.take(self.state[weight][name]) for name in MOMENTS))
         return Trained(local(weight), local(weight.grad), moments)

@@ -1,23 +1,94 @@
 """The trained parameters, in the groups that an optimizer is built from."""
 
+import collections
+import fnmatch
+import logging
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
-from titanlite.config.schema import OptimizerConfig
-from titanlite.nn.roles import parameter_roles
+from titanlite.config.schema import Group, OptimizerConfig
+from titanlite.errors import UserError, did_you_mean
+from titanlite.nn.roles import Role, parameter_roles
+
+log = logging.getLogger(__name__)
 
 ParameterGroup = dict[str, Any]
 """PyTorch's group: `params` as (name, parameter) pairs, `lr`, `weight_decay`, and their `role`."""
 
 
 def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[ParameterGroup]:
-    """Make a group for each role. PyTorch's fused updates also need each to be on one mesh."""
+    """Split the config's groups by role. PyTorch's fused updates also need each on one mesh."""
     roles = parameter_roles(model)
     groups: dict[Any, ParameterGroup] = {}
+    for name, parameter, number in _assigned(model, config.groups):
+        scale, decay = _settings(config, number)
+        key = number, roles[name], getattr(parameter, "device_mesh", None)
+        settings = {"role": roles[name], "lr": config.lr * scale, "weight_decay": decay}
+        groups.setdefault(key, {"params": [], **settings})["params"].append((name, parameter))
+    return list(groups.values())
+
+
+def freeze(model: nn.Module, config: OptimizerConfig) -> None:
+    """A weight with a scale of 0 gets no gradient and no state, and adds nothing to the norm."""
+    for _, parameter, number in _assigned(model, config.groups):
+        if _settings(config, number)[0] == 0:
+            parameter.requires_grad_(False)
+
+
+def check_groups(model: nn.Module, config: OptimizerConfig) -> None:
+    """Call this on the whole model, before `freeze`."""
+    all_roles, assigned = parameter_roles(model), list(_assigned(model, config.groups))
+    roles = {name: all_roles[name] for name, _, _ in assigned}
+    for pattern in (pattern for group in config.groups for pattern in group.match):
+        if not any(_matches(pattern, name, role) for name, role in roles.items()):
+            present = list(dict.fromkeys(roles.values()))
+            names = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in roles))
+            raise UserError(
+                f"optimizer.groups has {pattern!r}, which matches no parameter that is trained."
+                f"{did_you_mean(pattern, [*present, *names])} The roles are {', '.join(present)}. "
+                f"The names are {', '.join(names)}."
+            )
+    if not any(_settings(config, number)[0] for _, _, number in assigned):
+        raise UserError("optimizer.groups freezes every parameter. Give one group an lr_scale.")
+
+
+def describe_groups(model: nn.Module, config: OptimizerConfig) -> Iterator[str]:
+    """Yield a line for each group of the whole model, before `freeze`, and one for the rest."""
+    sizes = collections.defaultdict(list)
+    for _, parameter, number in _assigned(model, config.groups):
+        sizes[number].append(parameter.numel())
+    for number, group in enumerate([*config.groups, None]):
+        scale, decay = _settings(config, number)
+        label = f"Group {number + 1} ({', '.join(group.match)})" if group else "In no group"
+        how = f"lr_scale {scale:g}, weight_decay {decay:g}" if scale else "frozen"
+        if sizes[number]:
+            yield f"{label}: {sum(sizes[number]):,} parameters in {len(sizes[number]):,} tensors, {how}"
+        elif group:
+            log.warning("%s does nothing: earlier groups take all that it matches.", label)
+
+
+def _assigned(model: nn.Module, groups: Sequence[Group]) -> Iterator[tuple[str, nn.Parameter, int]]:
+    """Yield each trained parameter with its group's number. That of the rest is `len(groups)`."""
+    roles = parameter_roles(model)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            key = roles[name], getattr(parameter, "device_mesh", None)
-            settings = {"role": roles[name], "lr": config.lr, "weight_decay": config.weight_decay}
-            groups.setdefault(key, {"params": [], **settings})["params"].append((name, parameter))
-    return list(groups.values())
+            found = [any(_matches(each, name, roles[name]) for each in g.match) for g in groups]
+            yield name, parameter, [*found, True].index(True)
+
+
+def _matches(pattern: str, name: str, role: Role) -> bool:
+    """A pattern that is not a role covers whole parts of a name, and may have wildcards."""
+    if pattern.lower() in list(Role):
+        return pattern.lower() == role
+    return fnmatch.fnmatchcase(f".{name}.".lower(), f"*.{pattern.strip('.')}.*".lower())
+
+
+def _settings(config: OptimizerConfig, number: int) -> tuple[float, float]:
+    """Return the group's scale of the learning rate, and its weight decay."""
+    if number == len(config.groups):
+        return 1.0, config.weight_decay
+    group = config.groups[number]
+    return group.lr_scale, config.weight_decay if group.weight_decay is None else group.weight_decay

@@ -1,6 +1,5 @@
 """The job's optimizer: any of PyTorch's kind, with clipping and with state that a checkpoint holds."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,9 @@ from titanlite import plugins, torch_private
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.optim.adam import Adam
-from titanlite.optim.groups import parameter_groups
+from titanlite.optim.groups import ParameterGroup, parameter_groups
+from titanlite.optim.muon import Muon, is_for_muon
+from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 
 SET_EACH_STEP = ("params", "param_names", "lr", "updates")
@@ -20,17 +21,18 @@ SET_EACH_STEP = ("params", "param_names", "lr", "updates")
 class Optimizer:
     """Before each update, every group is given its `lr` and the number of earlier `updates`."""
 
-    def __init__(self, model: nn.Module, config: Config, backend: str = "torch") -> None:
+    def __init__(self, model: nn.Module, config: Config, world: World, backend: str) -> None:
         """`backend` is that of the built-in update."""
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.updates, self.peak_lr = 0, config.optimizer.lr
         groups = parameter_groups(model, config.optimizer)
-        build = plugins.OPTIMIZERS.get(
-            config.optimizer.name, functools.partial(Adam, backend=backend)
-        )
-        # Under LoRA, a pipeline stage may have nothing to train.
-        built = build(groups, config) if groups else []
-        self.inner = list(built) if isinstance(built, list | tuple) else [built]
+        self.is_built_in = config.optimizer.name not in plugins.OPTIMIZERS
+        self.inner: list[Any] = []
+        if self.is_built_in:
+            self.inner += _built_in(groups, config, model, world, backend)
+        elif groups:  # A pipeline stage may have nothing to train.
+            built = plugins.OPTIMIZERS[config.optimizer.name](groups, config)
+            self.inner += built if isinstance(built, list | tuple) else [built]
         for each in self.inner:
             _check_state_is_visible(each)
         self.groups = [group for each in self.inner for group in each.param_groups]
@@ -41,13 +43,13 @@ class Optimizer:
         for group, start in zip(self.groups, self.groups_at_start, strict=True):
             ratio = start["lr"] / self.peak_lr if self.peak_lr else 1.0
             group.update(lr=lr * ratio, updates=self.updates)
-        match self.inner:
-            case [Adam() as adam]:
-                adam.step(gradient_scale=gradient_scale)
-            case _:
-                self._scale_gradients(gradient_scale)
-                for each in self.inner:
-                    each.step()
+        if self.is_built_in:
+            for each in self.inner:
+                each.step(gradient_scale=gradient_scale)
+        else:
+            self._scale_gradients(gradient_scale)
+            for each in self.inner:
+                each.step()
         self.updates += 1
 
     def _scale_gradients(self, scale: float) -> None:
@@ -64,7 +66,7 @@ class Optimizer:
 
         Return whether that was needed. If so, it may have changed the weights.
         """
-        if all(isinstance(each, Adam) for each in self.inner):
+        if self.is_built_in or not self.inner:
             return False
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
@@ -97,6 +99,25 @@ class Optimizer:
                     yield f"optimizer.{parameter_name}.{name}", table, name
             for name in [key for key in each.state if isinstance(key, str)]:
                 yield f"optimizer_state.{type(each).__name__}.{name}", each.state, name
+
+
+def _built_in(
+    groups: list[ParameterGroup], config: Config, model: nn.Module, world: World, backend: str
+) -> Iterator[torch.optim.Optimizer]:
+    def those(for_muon: bool) -> list[ParameterGroup]:
+        chosen = [
+            group | {"params": [p for p in group["params"] if takes(group, p[1]) == for_muon]}
+            for group in groups
+        ]
+        return [group for group in chosen if group["params"]]
+
+    def takes(group: ParameterGroup, weight: torch.Tensor) -> bool:
+        return config.optimizer.name == "Muon" and is_for_muon(group["role"], weight)
+
+    if matrices := those(for_muon=True):
+        yield Muon(matrices, config, model, world, backend)
+    if others := those(for_muon=False):
+        yield Adam(others, config, backend)
 
 
 def _group_prefix(group: Mapping[str, Any]) -> str:

@@ -42,6 +42,8 @@ class World:
             if layout.context > 1
             else None
         )
+        self.stage_group: Any = dist.group.WORLD
+        """The ranks that hold the same layers."""
         self.pipeline_ends = None
         if layout.pipeline > 1:
             ends = [
@@ -49,6 +51,11 @@ class World:
             ]
             self.pipeline_ends = dist.new_subgroups_by_enumeration(ends)[0]
             self.groups += [self.pipeline_ends] * (self.pipeline_rank in (0, layout.pipeline - 1))
+            self.stage_group = whole.get_group("shard")
+            if layout.replicate > 1:
+                stages = torch.arange(layout.ranks).view(layout.pipeline, -1).tolist()
+                self.stage_group = dist.new_subgroups_by_enumeration(stages)[0]
+                self.groups.append(self.stage_group)
         self.stopwatch = Stopwatch(device.type == "cuda")
         self.forwards = 0
         """The passes through pipeline stages. They show progress, since NCCL does not count sends."""

@@ -84,7 +84,9 @@ def in_order_of_preference(
             raise UserError(
                 f'kernels.experts = "{named}" has no LoRA and no 8-bit experts. Set it to "auto".'
             )
-    if op == "update" and (why := _why_gradients_are_wide(config, target, layout)):
+    rounds_moments = config.optimizer.moment_dtype == "bfloat16"
+    why = why_gradients_are_wide(config, target, layout) if op == "update" else None
+    if why and not rounds_moments:
         names = ["torch"]
         if named == "triton":
             raise UserError(f'kernels.update = "triton" would do nothing: {why}. Set it to "auto".')
@@ -108,7 +110,7 @@ def _check_named_attention(config: Config, model: ModelConfig, target: Target) -
     raise UserError(f'kernels.attention = "{named}" {problem}. Set it to "auto".')
 
 
-def _why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> str | None:
+def why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> str | None:
     """Say why no gradient reaches Triton's kernels in 16 bits, if none does."""
     training = config.training
     if config.debug.layout_invariant:  # The exact sums take each microbatch's as it is.

@@ -14,6 +14,7 @@ from titanlite.metrics.exact_stats import keep_language_losses
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder, LossInputs, meta_decoder
 from titanlite.nn.router import Balancing
+from titanlite.optim import groups
 from titanlite.parallel import recompute_rules
 from titanlite.parallel.casting import Casting, cast_during, cast_whole_model
 from titanlite.parallel.collectives import Group
@@ -31,6 +32,7 @@ from titanlite.parallel.tensor_parallel import apply_tensor_parallel
 from titanlite.train.dispatch_policy import CapacityPolicy, DispatchPolicy, PlainPolicy
 from titanlite.train.invariance import seed_each_block
 from titanlite.train.job import Job
+from titanlite.train.kernels import why_gradients_are_wide
 from titanlite.transforms.compile import BlockCompiler
 from titanlite.transforms.lora import add_adapters
 from titanlite.transforms.quantize import convert
@@ -99,6 +101,10 @@ def lora(part: RankModel) -> None:
     config = part.job.config
     if config.lora.rank:
         add_adapters(part.model, config.lora, getattr(torch, config.training.dtype))
+
+
+def freeze(part: RankModel) -> None:
+    groups.freeze(part.model, part.job.config.optimizer)
 
 
 def pipeline_split(part: RankModel) -> None:
@@ -220,7 +226,8 @@ def cast_unsharded(part: RankModel) -> None:
     # Kept copies raise the peak. With several microbatches, the gradients are in it as well.
     policy = job.config.parallelism.fsdp_reshard_after_forward
     frees = policy == "always" or (job.batching.accumulation > 1 and not job.keeps_gathered)
-    casting = Casting(dtype, frees, widens_gradients=job.kernels.update != "triton")
+    are_wide = why_gradients_are_wide(job.config, job.target, job.layout) is not None
+    casting = Casting(dtype, frees, widens_gradients=are_wide or job.kernels.update != "triton")
     if job.layout.ranks == 1:
         cast_whole_model(model, casting)
     elif _has_whole_experts(job):
@@ -248,6 +255,7 @@ TRANSFORMS: Sequence[Transform] = (
     cast,
     quantize,
     lora,
+    freeze,
     pipeline_split,
     tensor_parallel,
     context_parallel,

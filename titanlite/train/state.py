@@ -87,7 +87,9 @@ def state_of(part: RankModel) -> TrainState:
         ),
         compiler=part.compiler,
         buffers=BufferGuard(part.model),
-        optimizer=Optimizer(part.model, config, job.kernels.update),
+        optimizer=Optimizer(
+            part.model, config, world, "torch" if job.offloads else job.kernels.update
+        ),
         collector=collector,
         skip_policy=SkipPolicy(config.training),
         dispatch=part.dispatch,

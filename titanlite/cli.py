@@ -77,7 +77,7 @@ def _prepare(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from titanlite.tools.export import export_command
 
-    export_command(args.model, args.out, args.dtype, args.adapter, args.base)
+    export_command(args.model, args.out, args.dtype, args.adapter, args.base, not args.no_mtp)
 
 
 def _eval(args: argparse.Namespace) -> None:
@@ -242,6 +242,9 @@ def _parser() -> argparse.ArgumentParser:
         "--adapter",
         action="store_true",
         help="of a LoRA run, write a PEFT adapter, not the merged model",
+    )
+    export.add_argument(
+        "--no-mtp", action="store_true", help="leave out the layers of multi-token prediction"
     )
     _add_text_arguments(evaluate)
     evaluate.add_argument(

@@ -29,7 +29,7 @@ def llama(tmp_path, *words):
         ("optimizer.name=wrapper", "return a list of them"),
         ("training.extra_losses=returned", "Pass it to context.add_loss"),
         ("training.extra_losses=averaged", "do not take their mean"),
-        ("training.extra_losses=router", "logs 'z_loss', and so do the routers"),
+        ("training.extra_losses=router", "logs 'z_loss', and so does titanlite"),
     ],
 )
 def test_a_mistake_is_refused_before_any_step_is_recorded(tmp_path, word, message):

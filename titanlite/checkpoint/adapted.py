@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from titanlite.checkpoint.mtp_layers import layer_of
 from titanlite.checkpoint.weights import Checkpoint, WeightSource, hf_rule
 from titanlite.config.load import read_json
 from titanlite.config.schema import Lora
@@ -169,12 +170,18 @@ def from_peft(path: Path, base: WeightSource) -> Adapted:
 def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
     changed = adapted.config.differences(adapted.base.config)
     changed.pop("mask_documents", None)
+    changed.pop("mtp_layers", None)
     if changed:
         raise UserError(
             f"the run changed its base's {', '.join(changed)}, and a PEFT adapter cannot hold "
             "that. Export the merged model."
         )
-    for name, tensor in adapted.own.items():
+    own = {k: v for k, v in adapted.own.items() if layer_of(k) < adapted.config.n_layers}
+    if len(own) < len(adapted.own):
+        log.warning(
+            "PEFT adapts no multi-token prediction, so those layers' adapters are left out."
+        )
+    for name, tensor in own.items():
         if is_adapter(name):
             continue
         region = tuple(slice(0, size) for size in tensor.shape)
@@ -184,7 +191,7 @@ def write_peft(adapted: Adapted, folder: Path, dtype: torch.dtype) -> None:
                 "the merged model."
             )
     known = _factors(adapted.base, adapted.rank)
-    used = {theirs: factor for theirs, factor in known.items() if factor.name in adapted.own}
+    used = {theirs: factor for theirs, factor in known.items() if factor.name in own}
     tensors = {
         theirs: factor.to_peft(adapted.own[factor.name]).to(dtype).contiguous()
         for theirs, factor in used.items()

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from titanlite.checkpoint import mtp_layers
 from titanlite.checkpoint.adapted import PEFT_CONFIG
 from titanlite.checkpoint.convert import to_theirs
 from titanlite.checkpoint.metadata import GENERATION_CONFIG, read_metadata
@@ -44,7 +45,9 @@ def hf_config(family: Family, model: ModelConfig) -> Json:
         raise UserError(
             f"the family {family.name} has no Hugging Face class. Register it with a model_type."
         )
-    config = family.to_hf(model)
+    extra = {mtp_layers.CONFIG_KEY: model.mtp_layers} if model.mtp_layers else {}
+    model = mtp_layers.with_layers(model, 0)
+    config = family.to_hf(model) | extra
     lost = model.differences(make_model_config(family.from_hf(config), ""))
     lost.pop("mask_documents", None)  # It changes how the model is fed, and not its weights.
     if lost:
@@ -57,9 +60,14 @@ def hf_config(family: Family, model: ModelConfig) -> Json:
 
 
 def export(
-    source: WeightSource, tokenizer: Tokenizer | None, out: Path, dtype: torch.dtype
+    source: WeightSource,
+    tokenizer: Tokenizer | None,
+    out: Path,
+    dtype: torch.dtype,
+    with_mtp: bool = True,
 ) -> None:
-    config = hf_config(source.family, source.config)
+    model = source.config if with_mtp else mtp_layers.with_layers(source.config, 0)
+    config = hf_config(source.family, model)
     if source.config.mask_documents:
         log.warning(
             "The model was trained with documents masked from each other. config.json has no key "
@@ -75,7 +83,7 @@ def export(
         texts[GENERATION_CONFIG] = _as_text(metadata.generation)
 
     with new_folder(out) as folder:
-        _write_weights(source, folder, dtype)
+        _write_weights(source, model, folder, dtype)
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
     for warning in engine_warnings(source.config, config):
@@ -126,7 +134,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def _converted(
-    source: WeightSource, wanted: dict[str, Tensor], dtype: torch.dtype
+    source: WeightSource, model: ModelConfig, wanted: dict[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     # The balancing biases come first: they are tiny, and can be the reason to refuse.
     for name in sorted(wanted, key=lambda name: not name.endswith(BALANCING_BIAS)):
@@ -141,16 +149,19 @@ def _converted(
         if rule is None:
             continue
         stored_dtype = torch.float32 if name.endswith(BALANCING_BIAS) else dtype
-        for theirs, part in to_theirs(rule, tensor):
+        copies = dict.fromkeys(mtp_layers.copies_of(name, model), tensor)
+        for theirs, part in (*to_theirs(rule, tensor), *copies.items()):
             part = part.to(stored_dtype, copy=True, memory_format=torch.contiguous_format)
             if dtype == torch.float16 and part.isinf().any():
                 raise UserError(f"{name} has values too large for float16. Use bfloat16.")
             yield theirs, part
 
 
-def _write_weights(source: WeightSource, folder: Path, dtype: torch.dtype) -> None:
-    wanted = meta_decoder(source.config).state_dict()
-    source.check(wanted)
+def _write_weights(
+    source: WeightSource, model: ModelConfig, folder: Path, dtype: torch.dtype
+) -> None:
+    source.check(meta_decoder(source.config).state_dict())
+    wanted = meta_decoder(model).state_dict()
     model_bytes = sum(tensor.numel() for tensor in wanted.values()) * dtype.itemsize
     file_limit = min(max(model_bytes // FILES, MIN_FILE_BYTES), MAX_FILE_BYTES)
     written: list[list[str]] = []
@@ -162,7 +173,7 @@ def _write_weights(source: WeightSource, folder: Path, dtype: torch.dtype) -> No
         written.append(list(pending))
         pending.clear()
 
-    for name, tensor in _converted(source, wanted, dtype):
+    for name, tensor in _converted(source, model, wanted, dtype):
         pending[name] = tensor
         total_bytes += tensor.nbytes
         pending_bytes += tensor.nbytes

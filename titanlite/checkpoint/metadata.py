@@ -7,7 +7,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from titanlite.checkpoint import store
+from titanlite.checkpoint import mtp_layers, store
 from titanlite.checkpoint.adapted import Adapted
 from titanlite.checkpoint.weights import WeightSource
 from titanlite.config.load import read_json
@@ -27,7 +27,7 @@ SPECIAL_IDS = (BOS, EOS, "pad_token_id")
 # These keys are about the files that were read, or spell the RoPE in a way that would override ours.
 NEVER_KEPT = frozenset(
     {"auto_map", "custom_pipelines", "transformers_version", "transformers_weights"}
-    | {"quantization_config", "dtype", "torch_dtype", "num_mtp_layers"}
+    | {"quantization_config", "dtype", "torch_dtype", "num_mtp_layers", mtp_layers.CONFIG_KEY}
     | {"rope_parameters", "original_max_position_embeddings"}
 )
 # Any other key of a config.json may restate the shape, and is wrong once a run has changed that.
@@ -164,4 +164,4 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 
 
 def _differ(a: ModelConfig, b: ModelConfig) -> bool:
-    return bool(a.differences(b).keys() - {"mask_documents"})
+    return bool(a.differences(b).keys() - {"mask_documents", "mtp_layers"})

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from titanlite import plugins
-from titanlite.checkpoint import store
+from titanlite.checkpoint import mtp_layers, store
 from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, their_shapes
 from titanlite.checkpoint.dcp import DcpTensors
 from titanlite.checkpoint.hf_files import HfTensors
@@ -130,6 +130,7 @@ class WeightSource:
             if name not in expected
             and not name.startswith(other_state)
             and not name.endswith(buffers)
+            and not mtp_layers.is_copy(name)
         ]
         if is_tied and not self.was_adapted:  # A stored head is a copy, so nothing is lost with it.
             unused = [name for name in unused if name != self._stored_as(HEAD)]
@@ -187,6 +188,8 @@ class HuggingFace(WeightSource):
         family, config = model or read_hf_config(path)
         super().__init__(path, family.name, config)
         self.tensors = HfTensors(path)
+        stored = mtp_layers.stored_layers(config, self.tensors.shapes)
+        self.config = config = mtp_layers.with_layers(config, stored)
         says_tied = config.tie_embeddings and (path / "config.json").exists()
         if says_tied and self.has_own_head():
             log.warning(

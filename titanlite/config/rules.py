@@ -119,7 +119,9 @@ def _obstacles_to_invariance(config: Config) -> Iterator[str]:
         )
 
 
-def idle_keys(config: Config, layers: int, moe_layers: int, on_gpu: bool, ranks: int) -> list[str]:
+def idle_keys(
+    config: Config, layers: int, moe_layers: int, mtp_layers: int, on_gpu: bool, ranks: int
+) -> list[str]:
     """Name the keys that were changed from their defaults and do nothing in this job, and why."""
     profiling, checkpoint, has_experts = config.profiling, config.checkpoint, moe_layers > 0
     option = config.activation_checkpoint.selective_ac_option
@@ -138,6 +140,11 @@ def idle_keys(config: Config, layers: int, moe_layers: int, on_gpu: bool, ranks:
             ["moe.", "kernels.experts", "parallelism.expert_", "debug.moe_", *EXPERT_ARGS],
         ),
         "the model has no dense layer": (moe_layers == layers, ["model.args.hidden_dim"]),
+        "model.args.mtp_layers is 0": (not mtp_layers, ["training.mtp_loss_coeff"]),
+        "moe.aux_loss_coeff is 0": (
+            has_experts and config.moe.aux_loss_coeff == 0,
+            ["moe.aux_loss_scope"],
+        ),
         "there is no GPU": (
             not on_gpu,
             [

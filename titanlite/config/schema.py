@@ -96,7 +96,10 @@ class Moe(Section):
     bias_update_rate: NonNegativeFloat | None = None
     """How far the balancing bias moves each step. 0 is off; unset takes the flavor's."""
     aux_loss_coeff: NonNegativeFloat | None = None
-    """Weight of the per-sequence balancing loss. 0 is off; unset takes the flavor's."""
+    """Weight of the balancing loss. 0 is off; unset takes the flavor's."""
+    aux_loss_scope: Literal["sequence", "global_batch"] = "sequence"
+    """Whose load that loss evens out: each row's, or the whole batch's, which lets experts
+    specialise. The batch's load is that of the step before."""
     z_loss_coeff: NonNegativeFloat = 0.0
     """Weight of the router's z-loss. 0 is off."""
 
@@ -197,6 +200,11 @@ class Training(Section):
     """The step to train up to."""
     max_norm: PositiveFloat = 1.0
     """Gradients are clipped to this global norm."""
+    z_loss_coeff: NonNegativeFloat = 0.0
+    """Weight of the z-loss on the output logits: their squared log-sum-exp. 0 is off."""
+    mtp_loss_coeff: NonNegativeFloat = 0.3
+    """Weight of the mean loss of model.args.mtp_layers. With 0 it is only logged, and those layers
+    are frozen."""
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Skip a step whose gradient norm is over this many times the recent median. Unset is off."""
     spike_window: PositiveInt = 100

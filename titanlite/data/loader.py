@@ -32,8 +32,10 @@ class Batch(NamedTuple):
     rows: int
     """The number of rows in the whole step, on all ranks."""
     tokens: int
-    """The number of labels that count towards the loss in the whole step, on all ranks."""
+    """The number of tokens in the whole step, on all ranks."""
     step: int = 0
+    has_loss_masks: bool = False
+    """Whether some labels of the step, on any rank, may not count."""
 
 
 def to_microbatch(rows: np.ndarray, eos: int | None) -> Microbatch:

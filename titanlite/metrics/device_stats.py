@@ -55,6 +55,7 @@ class StatsCollector:
         outputs: Sequence[Outputs],
         notes: Notes,
         loads: Loads | None,
+        attention_peaks: Tensor | None = None,
     ) -> "DeviceStats":
         """`outputs` has an entry for each microbatch."""
         world, device = self.world, loss.device
@@ -69,6 +70,8 @@ class StatsCollector:
             **self._layer_sums(outputs, loss),
             "notes": notes.values,
         }
+        if attention_peaks is not None:  # Every rank has the same.
+            parts["attention_peaks"] = attention_peaks * (world.rank == 0)
         if loads is None:
             return DeviceStats(self, parts, notes.names)
         parts["dispatch_rows"] = torch.stack([loads.rows.double(), loss.new_full((), loads.room)])
@@ -187,6 +190,9 @@ class DeviceStats:
         """Return each MoE layer's tokens per expert, in the whole step."""
         load = self._unpack(self.packed)["expert_load"]
         return dict(zip(self.collector.moe_layers, load, strict=True))
+
+    def attention_peaks(self) -> Tensor:
+        return self._unpack(self.packed)["attention_peaks"]
 
     def read(self) -> StepStats:
         collector = self.collector

@@ -22,9 +22,9 @@ def keep_language_losses(model: Decoder) -> None:
 
 
 def _keeping_loss(
-    forward: Callable[..., Tensor], x: Tensor, labels: Any, context: ForwardContext, tied: Any
+    forward: Callable[..., Tensor], x: Tensor, labels: Any, context: ForwardContext, *rest: Any
 ) -> Tensor:
-    loss = forward(x, labels, context, tied)
+    loss = forward(x, labels, context, *rest)
     context.outputs.language_loss = loss.detach()
     return loss
 

@@ -14,6 +14,7 @@ from titanlite.metrics.console import Console
 from titanlite.metrics.dashboards import TensorBoard, Wandb
 from titanlite.metrics.health import Health
 from titanlite.metrics.step_stats import StepStats
+from titanlite.nn.context import ATTENTION_PEAK
 from titanlite.parallel.mesh import World
 from titanlite.runtime.device import GIB, peak_memory, total_memory
 
@@ -98,6 +99,8 @@ class MetricsLogger(contextlib.ExitStack):
             lag = busy - np.median(busy, axis=1, keepdims=True)
             line |= {"slowest_rank": int(lag.argmax()), "slowest_rank_lag_s": float(lag.max())}
         line |= stats.named
+        if stats.attention_peaks is not None:
+            line[ATTENTION_PEAK] = float(stats.attention_peaks.max())
         if stats.moe_layers:
             line["moe"] = _routing(stats, self.rates.tokens_per_step, with_load=shown)
         if self.world.rank == 0:

@@ -46,6 +46,8 @@ class StepStats:
     """[MoE layers, 5, ranks], as `parallel/experts/sizes.py` defines them."""
     dispatch_rows: np.ndarray | None = None
     """The tokens that all ranks sent to others, and the rows that carried them."""
+    attention_peaks: np.ndarray | None = None
+    """Under `optimizer.qk_clip`, each head's largest log-sum-exp, as [layers, heads]."""
     out_of_range: list[str] = field(default_factory=list)
     """The parameters whose gradients are too large for an exact sum."""
     skipped: str | None = None

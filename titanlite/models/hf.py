@@ -16,7 +16,7 @@ COMMON_ARGS = frozenset(
     {"vocab_size", "dim", "n_layers", "n_heads", "norm_eps", "tie_embeddings", "attention_bias"}
     | {"mask_documents", "rope_theta", "rope_scaling", *ROPE_ARGS["llama3"], *ROPE_ARGS["yarn"]}
     | {"hidden_dim", "sliding_window", "layer_types", "mixers", "feed_forwards", "norm", "router"}
-    | {"scale_qkv_init", "scale_expert_gate_init"}
+    | {"scale_qkv_init", "scale_expert_gate_init", "mtp_layers"}
 )
 
 _REQUIRED = {
@@ -54,6 +54,8 @@ COMMON_RULES = [
     in_layer("ffn_norm", "post_attention_layernorm"),
     *(in_layer(f"attention.w{name}", f"self_attn.{name}_proj") for name in "qkvo"),
     *feed_forward_rules("feed_forward", "mlp"),
+    *(in_layer(name, name) for name in ("enorm", "hnorm", "eh_proj")),
+    in_layer("head_norm", "shared_head.norm"),
 ]
 SEPARATE_EXPERT_RULES = [
     in_layer("moe.router.gate", "mlp.gate"),

@@ -4,18 +4,20 @@ import torch
 from torch import Tensor, nn
 
 from titanlite.nn.block_config import MixerConfig
-from titanlite.nn.context import ForwardContext
+from titanlite.nn.context import ATTENTION_PEAK, ForwardContext
 from titanlite.nn.init import Init
 from titanlite.nn.layers import Linear, RmsNorm, parameter
 from titanlite.nn.mixer import Mixer
 from titanlite.nn.projections import project
 from titanlite.nn.sharding import Sharding
-from titanlite.ops.attention.causal import attention, reference_attention
+from titanlite.ops.attention.causal import attention, attention_and_peaks, reference_attention
 from titanlite.ops.attention.flash import Mask
 
 
 class CausalAttention(nn.Module):
     """Attention itself, with the layer's window, the masks of documents and the cache."""
+
+    reports_peaks = False
 
     def __init__(self, config: MixerConfig) -> None:
         super().__init__()
@@ -28,7 +30,11 @@ class CausalAttention(nn.Module):
         window, scale = self.config.window, self.config.softmax_scale
         if context.cache is None:
             mask = Mask(window, context.documents)
-            return attention(q, k, v, sinks, mask, scale, context.kernels)
+            if not (self.reports_peaks and self.training):
+                return attention(q, k, v, sinks, mask, scale, context.kernels)
+            out, peaks = attention_and_peaks(q, k, v, sinks, mask, scale, context.kernels)
+            context.outputs.add_stat(ATTENTION_PEAK, peaks)
+            return out
 
         assert context.positions is not None
         (keys, values), (positions,) = context.cache, context.positions
@@ -80,6 +86,14 @@ class GroupedQueryAttention(Mixer):
         k = context.rotate(self.k_norm(k))
         v = v.contiguous()  # As a view, v would keep the whole merged projection alive.
         return self.wo(self.attend(q, k, v, context, self.sinks).flatten(2))
+
+    def logit_powers(self) -> dict[str, list[float]]:
+        config = self.attend.config
+        if config.qk_norm:
+            return {}
+        if config.n_kv_heads < config.n_heads:  # A key that shrank would shrink other heads too.
+            return {"wq": [1.0] * self.head_dim}
+        return {"wq": [0.5] * self.head_dim, "wk": [0.5] * self.head_dim}
 
     def flops_per_token(self, seq_len: int) -> int:
         return self.attend.flops_per_token(seq_len)

@@ -93,7 +93,7 @@ class BlockConfig:
 def block_configs(model: ModelConfig) -> list[BlockConfig]:
     return [
         BlockConfig(_mixer(model, layer), _ffn(model, layer), norm_config(model))
-        for layer in range(model.n_layers)
+        for layer in range(model.n_blocks)
     ]
 
 

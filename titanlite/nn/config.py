@@ -30,6 +30,8 @@ class ModelConfig(Section):
     """Width of the residual stream."""
     n_layers: Annotated[int, Field(gt=0, le=10_000)]
     """Number of blocks."""
+    mtp_layers: Annotated[int, Field(ge=0, le=100)] = 0
+    """Further blocks, each like the last, that learn to predict one more token ahead."""
     hidden_dim: NonNegativeInt = 0
     """Width of a dense feed-forward."""
     norm_eps: PositiveFloat = 1e-5
@@ -158,20 +160,34 @@ class ModelConfig(Section):
         return 2 if self.score_func == "sigmoid" else 1
 
     @property
+    def n_blocks(self) -> int:
+        """The layers of multi-token prediction are numbered after the others."""
+        return self.n_layers + self.mtp_layers
+
+    @property
+    def reuses_embedding(self) -> bool:
+        """Whether the embedding is needed again after the last layer."""
+        return self.tie_embeddings or self.mtp_layers > 0
+
+    @property
     def moe_layers(self) -> list[int]:
-        return [layer for layer in range(self.n_layers) if self.feed_forward_of(layer) == "moe"]
+        return [layer for layer in range(self.n_blocks) if self.feed_forward_of(layer) == "moe"]
 
     def mixer_of(self, layer: int) -> str:
-        return _in_pattern(self.mixers or ["attention"], layer)
+        return self._in_pattern(self.mixers or ["attention"], layer)
 
     def feed_forward_of(self, layer: int) -> str:
         if self.feed_forwards:
-            return _in_pattern(self.feed_forwards, layer)
-        return "moe" if self.num_experts and layer >= self.n_dense_layers else "dense"
+            return self._in_pattern(self.feed_forwards, layer)
+        is_dense = min(layer, self.n_layers - 1) < self.n_dense_layers
+        return "moe" if self.num_experts and not is_dense else "dense"
 
     def window(self, layer: int) -> int:
-        slides = _in_pattern(self.layer_types or ["sliding", "full"], layer) == "sliding"
+        slides = self._in_pattern(self.layer_types or ["sliding", "full"], layer) == "sliding"
         return self.sliding_window if slides else 0
+
+    def _in_pattern(self, pattern: Sequence[str], layer: int) -> str:
+        return pattern[min(layer, self.n_layers - 1) % len(pattern)]
 
     def parts(self) -> Iterator[tuple[str, plugins.Registry, str]]:
         """Yield each key that names a part, with its registry and that name."""
@@ -215,7 +231,7 @@ class ModelConfig(Section):
             fields["rope_scaling"] = "none"
             del fields["original_seq_len"], fields["low_freq_factor"], fields["high_freq_factor"]
             del fields["beta_slow"], fields["beta_fast"], fields["yarn_truncate"]
-        if len(self.moe_layers) == self.n_layers:
+        if len(self.moe_layers) == self.n_blocks:
             del fields["hidden_dim"]
         if self.num_limited_groups == self.num_expert_groups:
             fields |= {"num_limited_groups": 1, "num_expert_groups": 1}
@@ -229,7 +245,7 @@ class ModelConfig(Section):
         mixers = [self.mixer_of(layer) for layer in layers]
         ffns = [self.feed_forward_of(layer) for layer in layers]
         types = ["sliding" if self.window(layer) else "full" for layer in layers]
-        alternating = [_in_pattern(["sliding", "full"], layer) for layer in layers]
+        alternating = [self._in_pattern(["sliding", "full"], layer) for layer in layers]
         dense = ffns.count("dense")
         dense_layers_lead = ffns == ["dense"] * dense + ["moe"] * (self.n_layers - dense)
         return {
@@ -256,7 +272,7 @@ class ModelConfig(Section):
                 f"a head's rotated width, {self.rope_width}, should be even",
             ),
             (
-                self.hidden_dim or len(self.moe_layers) == self.n_layers,
+                self.hidden_dim or len(self.moe_layers) == self.n_blocks,
                 "dense layers need a positive hidden_dim",
             ),
             (
@@ -311,7 +327,3 @@ class ModelConfig(Section):
             if not holds:
                 raise ValueError(message.format(**self.model_dump()))
         return self
-
-
-def _in_pattern(pattern: Sequence[str], layer: int) -> str:
-    return pattern[layer % len(pattern)]

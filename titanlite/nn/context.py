@@ -10,7 +10,9 @@ from titanlite.ops.backends import Kernels
 from titanlite.ops.rope import rotate
 
 ROUTING_STATS = ("expert_load", "router_entropy", "overflow")
-ROUTER_LOSSES = ("aux_loss", "z_loss")
+ATTENTION_PEAK = "attention_peak"
+OWN_NAMES = ("aux_loss", "z_loss", "output_z_loss", "mtp_loss", "loss_tokens", ATTENTION_PEAK)
+"""What the built-in parts report, and a plug-in therefore cannot."""
 
 
 class Outputs:
@@ -45,6 +47,14 @@ class Outputs:
         return losses
 
 
+class Ahead(NamedTuple):
+    """What one depth of multi-token prediction reads and predicts."""
+
+    tokens: Tensor
+    labels: Tensor
+    label_weight: float | Tensor = 1.0
+
+
 @dataclass(frozen=True)
 class ForwardContext:
     kernels: Kernels
@@ -56,6 +66,10 @@ class ForwardContext:
     """One over the number of tokens in the whole step, on all ranks."""
     row_weight: float = 1.0
     """One over the number of its rows."""
+    label_weight: Tensor | None = None
+    """Under loss masks, one over the number of its labels that count."""
+    ahead: tuple[Ahead, ...] = ()
+    """An entry for each depth of multi-token prediction. With none, those layers do not run."""
     seed_key: str = ""
     """Names this rank's tokens of the microbatch, alike on any layout."""
     rotation: tuple[Tensor, Tensor] | None = None
@@ -83,8 +97,8 @@ class ForwardContext:
         self.outputs.add_stat(name, self._share_of_mean(name, values.detach()))
 
     def _share_of_mean(self, name: str, values: Tensor) -> Tensor:
-        if name in ROUTING_STATS + ROUTER_LOSSES:
-            raise UserError(f"a plug-in logs {name!r}, and so do the routers. Choose another name.")
+        if name in ROUTING_STATS + OWN_NAMES:
+            raise UserError(f"a plug-in logs {name!r}, and so does titanlite. Choose another name.")
         if values.dim() == 0:
             raise UserError(
                 f"{name!r} is one number, so its weight would depend on the microbatch's size. Give "

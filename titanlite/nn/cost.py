@@ -23,10 +23,12 @@ class Cost:
     layer_parameters: tuple[int, ...]
     layer_flops: tuple[int, ...]
     embedding_parameters: int
+    mtp_layers: int
+    """They are the last of the layers, and each uses the output layer too."""
 
     @property
     def output_flops(self) -> int:
-        return 6 * self.embedding_parameters
+        return 6 * self.embedding_parameters * (1 + self.mtp_layers)
 
     @property
     def flops_per_token(self) -> int:
@@ -43,6 +45,7 @@ def cost(config: ModelConfig, seq_len: int) -> Cost:
         layer_parameters=tuple(map(_size, blocks)),
         layer_flops=tuple(_flops(block, seq_len) for block in blocks),
         embedding_parameters=config.vocab_size * config.dim,
+        mtp_layers=config.mtp_layers,
     )
 
 

@@ -66,6 +66,13 @@ class LatentAttention(Mixer):
         k_nope, v = kv.split([self.nope_dim, self.v_dim], -1)
         return torch.cat([k_nope, k_rope.expand(-1, -1, v.shape[2], -1)], -1), v
 
+    def logit_powers(self) -> dict[str, list[float]]:
+        """The key's rotated part is shared, so the query's makes up for it."""
+        return {
+            "wq_b" if self.q_rank else "wq": [0.5] * self.nope_dim + [1.0] * self.rope_dim,
+            "wkv_b": [0.5] * self.nope_dim + [0.0] * self.v_dim,
+        }
+
     def flops_per_token(self, seq_len: int) -> int:
         return self.attend.flops_per_token(seq_len)
 

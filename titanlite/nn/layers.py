@@ -39,6 +39,10 @@ class Embedding(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.weight)
 
+    def table(self) -> Tensor:
+        """Return the weight for its uses after the last layer, which a pipeline has elsewhere."""
+        return self.weight
+
 
 class RmsNorm(nn.Module):
     role = Role.NORM

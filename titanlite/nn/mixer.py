@@ -13,7 +13,9 @@ from titanlite.nn.sharding import Sharding
 
 
 class Mixer(nn.Module):
-    """It is built from a `MixerConfig`. A subclass inherits neither `sharding` nor `new_cache`."""
+    """It is built from a `MixerConfig`. A subclass does not inherit `sharding`, `new_cache` or
+    `logit_powers`.
+    """
 
     sharding: ClassVar[Sharding] = Sharding()
     handles: ClassVar[tuple[str, ...]] = ()
@@ -26,6 +28,13 @@ class Mixer(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """Count forward and backward's FLOPs, other than the matmuls with its weights."""
         return 0
+
+    def logit_powers(self) -> dict[str, list[float]]:
+        """For `optimizer.qk_clip`, name the linear layers that make the logits of `self.attend`.
+
+        Multiplying a head's rows by a factor to these powers multiplies its logits by the factor.
+        """
+        return {}
 
     def new_cache(self, length: int, like: Tensor) -> tuple[Tensor, ...]:
         """Return the tensors that `context.cache` holds while one row of `length` is generated.

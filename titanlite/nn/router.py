@@ -46,6 +46,8 @@ class Router(nn.Module):
     role = Role.ROUTER
     sharding = PER_TOKEN
     expert_bias: Tensor
+    last_load: Tensor | None = None
+    """To balance the global batch: the relative load of the step before."""
     backend = ""
     """The experts' backend, whose kernels also choose them."""
 
@@ -88,10 +90,12 @@ class Router(nn.Module):
         counts = torch.zeros_like(scores).scatter_(-1, experts, 1.0).sum(1)  # [batch, experts]
         probs = self.probabilities(scores)
         if coeff := self.balancing.aux_loss_coeff:
-            # It is per row, so it does not depend on how the batch is split. Even load gives 1.
-            load = self.relative_load(counts)
-            total = (load * probs.mean(1)).sum()
-            context.outputs.add_loss("aux_loss", total * context.row_weight, coeff)
+            # Neither form depends on how the batch is split. Even load gives 1.
+            if self.last_load is None:
+                share = (self.relative_load(counts) * probs.mean(1)).sum() * context.row_weight
+            else:
+                share = (self.last_load * probs.sum((0, 1))).sum() * context.token_weight
+            context.outputs.add_loss("aux_loss", share, coeff)
         if coeff := self.balancing.z_loss_coeff:
             total = logits.logsumexp(-1).square().sum()
             context.outputs.add_loss("z_loss", total * context.token_weight, coeff)

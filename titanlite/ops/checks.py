@@ -26,7 +26,7 @@ from titanlite.ops.experts.routing import choose_experts
 from titanlite.ops.experts.rows import sum_present
 from titanlite.ops.experts.spread import Room, spread
 from titanlite.ops.experts.stages import sort_of
-from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
+from titanlite.ops.loss import IGNORE, linear_loss_and_z, reference_loss_and_z
 from titanlite.ops.quant.formats import HIGH, Precision
 from titanlite.ops.quant.linear import quantized_linear
 from titanlite.ops.rounding import Noise, round_into
@@ -51,6 +51,8 @@ class Sizes:
     experts: int = 24
     choice: tuple[int, int, int, int] = (4, 4, 2, 2)
     """The arguments of `choose_experts`, from top-k on."""
+    z_coeff: float = 0.0
+    """That of the loss's z-loss, for which the kernel is another."""
 
 
 def caught(check: Callable[[], str | None]) -> str | None:
@@ -262,9 +264,10 @@ class Checker:
         labels = (self.uniform(rows) * (vocab - 1)).long()
         labels = labels.masked_fill(self.uniform(rows) < 0.1, IGNORE)
         in_blocks = dataclasses.replace(kernels, workspace=4 * vocab * rows // 3)
+        z_coeff = self.sizes.z_coeff
         return self._compare(
-            lambda x, weight: linear_loss(x, weight, labels, 0.5, in_blocks),
-            lambda x, weight: reference_loss(x, weight, labels, 0.5),
+            lambda x, weight: linear_loss_and_z(x, weight, labels, 0.5, in_blocks, z_coeff)[0],
+            lambda x, weight: reference_loss_and_z(x, weight, labels, 0.5, z_coeff)[0],
             {"x": self.normal(rows, dim), "weight": self.normal(vocab, dim, std=0.4)},
         )
 

@@ -20,49 +20,96 @@ IGNORE = -100
 
 
 def linear_loss(
-    x: Tensor, weight: Tensor, labels: Tensor, scale: float, kernels: Kernels
+    x: Tensor, weight: Tensor, labels: Tensor, scale: float | Tensor, kernels: Kernels
 ) -> Tensor:
     """Return `scale` times the summed cross-entropy of `x @ weight.T`, in fp32."""
+    return linear_loss_and_z(x, weight, labels, scale, kernels, z_coeff=0.0)[0]
+
+
+def linear_loss_and_z(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    scale: float | Tensor,
+    kernels: Kernels,
+    z_coeff: float,
+) -> tuple[Tensor, Tensor | None]:
+    """With a `z_coeff`, also return the z-loss: the squared log-sum-exps, summed and scaled alike.
+
+    It has no gradient of its own. A backward pass from the first result minimises `z_coeff` times it.
+    """
     if kernels.loss == "reference":
-        return reference_loss(x, weight, labels, scale)
+        return reference_loss_and_z(x, weight, labels, scale, z_coeff)
     # Inside a Function grad mode is always off, and needs_input_grad ignores no_grad.
     needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight)]
-    return _LinearLoss.apply(x, weight, labels, scale, kernels, *needs)
+    return _LinearLoss.apply(x, weight, labels, scale, kernels, z_coeff, *needs)
 
 
 def reference_loss(x: Tensor, weight: Tensor, labels: Tensor, scale: float) -> Tensor:
-    return scale * F.cross_entropy(x.float() @ weight.float().T, labels, reduction="sum")
+    return reference_loss_and_z(x, weight, labels, scale, z_coeff=0.0)[0]
+
+
+def reference_loss_and_z(
+    x: Tensor, weight: Tensor, labels: Tensor, scale: float | Tensor, z_coeff: float
+) -> tuple[Tensor, Tensor | None]:
+    logits = x.float() @ weight.float().T
+    loss = scale * F.cross_entropy(logits, labels, reduction="sum")
+    if not z_coeff:
+        return loss, None
+    z = scale * (logits.logsumexp(-1).square() * (labels != IGNORE)).sum()
+    return loss + z_coeff * (z - z.detach()), z.detach()
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool
+    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool, z_coeff: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Return each row's loss and, in `dtype`, its gradient. The fp32 `logits` are overwritten."""
+    """Return each row's loss and, in `dtype`, its gradient. The fp32 `logits` are overwritten.
+
+    The gradient includes that of `z_coeff` times the squared log-sum-exp.
+    """
+    picked_logit = logits.gather(1, labels[:, None]) if z_coeff else None
     log_probs = torch.log_softmax(logits, -1, out=logits)
     picked = log_probs.gather(1, labels[:, None])
-    if need_grad:
-        logits = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
-        torch.exp(log_probs, out=logits).scatter_(1, labels[:, None], picked.expm1().to(dtype))
-    return -picked[:, 0], logits
+    if not need_grad:
+        return -picked[:, 0], logits
+    grad = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
+    of_label = picked.expm1()
+    if picked_logit is None:
+        torch.exp(log_probs, out=grad)
+    else:
+        of_z = 2 * z_coeff * (picked_logit - picked)
+        torch.mul(log_probs.exp_(), 1 + of_z, out=grad)
+        of_label += of_z * picked.exp()
+    return -picked[:, 0], grad.scatter_(1, labels[:, None], of_label.to(dtype))
 
 
 def fusable_cross_entropy(
-    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool
+    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool, z_coeff: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Compute `cross_entropy` without in-place steps, so that torch.compile can fuse it."""
     lse = logits.logsumexp(-1, keepdim=True)
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    grad = ((logits - lse).exp() - is_label.float()).to(dtype) if need_grad else logits
+    probs = (logits - lse).exp()
+    if z_coeff:
+        probs = probs * (1 + 2 * z_coeff * lse)
+    grad = (probs - is_label.float()).to(dtype) if need_grad else logits
     return (lse - logits.gather(1, labels[:, None]))[:, 0], grad
 
 
 def loss_and_gradients(
-    x: Tensor, weight: Tensor, labels: Tensor, kernels: Kernels, need_x: bool, need_weight: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the summed loss, and its gradients for `x` and, in fp32, for `weight`."""
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    kernels: Kernels,
+    z_coeff: float,
+    need_x: bool,
+    need_weight: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Return the summed loss and z-loss, and the gradients for `x` and, in fp32, for `weight`."""
     counted = labels != IGNORE
     targets = labels.masked_fill(~counted, 0)
     losses = x.new_empty(len(x), dtype=torch.float32)
+    picked = torch.empty_like(losses) if z_coeff else None
     grad_x = x.new_empty(x.shape) if need_x else None
     grad_weight = None
     training = need_x or need_weight
@@ -77,7 +124,9 @@ def loss_and_gradients(
     buffer = losses.new_empty(parts[0].stop, len(weight))
     for rows in parts:
         logits = mm_fp32(x[rows], weight.T, out=buffer[: rows.stop - rows.start])
-        losses[rows], grad = block_loss(logits, targets[rows], x.dtype, training)
+        if picked is not None:
+            picked[rows] = logits.gather(1, targets[rows, None])[:, 0]
+        losses[rows], grad = block_loss(logits, targets[rows], x.dtype, training, z_coeff)
         if grad_x is not None:
             torch.mul(grad @ weight, counted[rows, None], out=grad_x[rows])
         if need_weight and grad_weight is None:
@@ -85,7 +134,9 @@ def loss_and_gradients(
         elif grad_weight is not None:
             add_mm_fp32(grad_weight, grad.T, x[rows] * counted[rows, None])
         del grad
-    return losses.masked_fill_(~counted, 0).sum(), grad_x, grad_weight
+    # A row's loss is its log-sum-exp less its label's logit.
+    z = None if picked is None else (losses + picked).masked_fill_(~counted, 0).square_().sum()
+    return losses.masked_fill_(~counted, 0).sum(), z, grad_x, grad_weight
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -95,19 +146,24 @@ class _LinearLoss(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         labels: Tensor,
-        scale: float,
+        scale: float | Tensor,
         kernels: Kernels,
+        z_coeff: float,
         *needs: bool,
-    ) -> Tensor:
-        loss, grad_x, grad_weight = loss_and_gradients(x, weight, labels, kernels, *needs)
+    ) -> tuple[Tensor, Tensor | None]:
+        loss, z, grad_x, grad_weight = loss_and_gradients(
+            x, weight, labels, kernels, z_coeff, *needs
+        )
         ctx.save_for_backward(grad_x, None if grad_weight is None else grad_weight.to(weight.dtype))
         ctx.scale = scale
-        return loss * scale
+        if z is not None:
+            ctx.mark_non_differentiable(z := z * scale)
+        return loss * scale, z
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         # As a vector the fp32 factor is not rounded to the gradients' dtype before it is applied.
         factor = (grad * ctx.scale).reshape(1)
         # Scaling in place saves a copy of the weight's size. Autograd then refuses a second backward.
         grads = [None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors]
-        return *grads, None, None, None, None, None
+        return *grads, None, None, None, None, None, None

@@ -40,8 +40,8 @@ def freeze(model: nn.Module, config: OptimizerConfig) -> None:
 
 def check_groups(model: nn.Module, config: OptimizerConfig) -> None:
     """Call this on the whole model, before `freeze`."""
-    all_roles, assigned = parameter_roles(model), list(_assigned(model, config.groups))
-    roles = {name: all_roles[name] for name, _, _ in assigned}
+    every_role = parameter_roles(model)
+    roles = {name: every_role[name] for name, p in model.named_parameters() if p.requires_grad}
     for pattern in (pattern for group in config.groups for pattern in group.match):
         if not any(_matches(pattern, name, role) for name, role in roles.items()):
             present = list(dict.fromkeys(roles.values()))
@@ -51,8 +51,6 @@ def check_groups(model: nn.Module, config: OptimizerConfig) -> None:
                 f"{did_you_mean(pattern, [*present, *names])} The roles are {', '.join(present)}. "
                 f"The names are {', '.join(names)}."
             )
-    if not any(_settings(config, number)[0] for _, _, number in assigned):
-        raise UserError("optimizer.groups freezes every parameter. Give one group an lr_scale.")
 
 
 def describe_groups(model: nn.Module, config: OptimizerConfig) -> Iterator[str]:

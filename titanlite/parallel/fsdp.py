@@ -27,6 +27,7 @@ from torch.overrides import TorchFunctionMode
 from titanlite import torch_private
 from titanlite.nn.block import Block
 from titanlite.nn.decoder import Decoder
+from titanlite.nn.mtp import MtpBlock
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 from titanlite.transforms.recompute import main_ffn
@@ -71,9 +72,9 @@ def apply_fsdp(
             shard(inner)
         _hold_during(block, inner)
         groups.append([shard(block), inner])
-    # Tied weights stay in the root's group, which spans both of their uses.
+    # An embedding that is used again stays in the root's group, which spans both of its uses.
     shard = functools.partial(shard, mesh=world.whole_fsdp_mesh)
-    if model.tok_embeddings is not None and not model.config.tie_embeddings:
+    if model.tok_embeddings is not None and not model.config.reuses_embedding:
         groups.insert(0, [shard(model.tok_embeddings)])
     if model.output is not None and not model.config.tie_embeddings:
         # Backward starts here, so freeing the output's weight would only mean gathering it again.
@@ -92,6 +93,15 @@ def apply_fsdp(
         # The inner group is told too, or it would guess from the order in which forward finished.
         for module in later:
             module.set_modules_to_backward_prefetch(earlier)
+        if isinstance(later[0], MtpBlock):
+            hook = functools.partial(_prefetch_only_if_run, later)
+            earlier[0].register_forward_pre_hook(hook, prepend=True)
+
+
+def _prefetch_only_if_run(mtp_groups: list[Any], block: Any, args: Any) -> None:
+    """Validation skips multi-token prediction, and a later pass would take its stale gather."""
+    _x, context = args
+    block.set_modules_to_forward_prefetch(mtp_groups if context.ahead else [])
 
 
 class SharedChunks(TorchFunctionMode):

@@ -17,7 +17,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from titanlite import torch_private
-from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder
 from titanlite.ops import exact_sums
 from titanlite.parallel.exchange import start_all_to_all, wait
@@ -26,7 +25,7 @@ from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 from titanlite.transforms.wrap import wrap
 
-TIED = "tok_embeddings.weight"
+EMBEDDING = "tok_embeddings.weight"
 EXPERTS = ".moe.experts."
 
 
@@ -38,7 +37,7 @@ class GradientSums:
         self.world, self.backend, self.limit = world, backend, exact_sums.term_limit(terms)
         self.rows = {name: row for row, name in enumerate(names)}
         self.weights: dict[str, Any] = {}
-        self.is_tied = False
+        self.reuses_embedding = False
         # Their hooks refer to this object, and Python cannot collect a cycle through such a hook.
         self.watched = WeakIdKeyDictionary()
         self.totals: dict[str, Tensor] = {}
@@ -55,9 +54,9 @@ class GradientSums:
         for prefix, user in users.items():
             if user is not None:
                 wrap(user, functools.partial(self._watching, prefix, user))
-        self.is_tied = model.config.tie_embeddings
-        if self.is_tied and model.output is not None:
-            wrap(model.output, self._tied_output)
+        self.reuses_embedding = model.config.reuses_embedding
+        if self.reuses_embedding and model.output is not None:
+            wrap(model.tok_embeddings, self._reused_table, "table")
 
     def stand_in(self, name: str, weight: Tensor) -> Tensor:
         """Return the weight for one use, whose gradient is then a term of its own."""
@@ -123,16 +122,9 @@ class GradientSums:
             out.register_hook(self._start_backward)
         return out
 
-    def _tied_output(
-        self,
-        forward: Callable[..., Tensor],
-        x: Tensor,
-        labels: Tensor | None,
-        context: ForwardContext,
-        tied: Tensor,
-    ) -> Tensor:
+    def _reused_table(self, table: Callable[[], Tensor]) -> Tensor:
         """A pipeline has the two uses on two ranks, so they are two terms on any layout."""
-        return forward(x, labels, context, self.stand_in(TIED, tied))
+        return self.stand_in(EMBEDDING, table())
 
     @torch.no_grad()
     def _take_from(self, name: str, leaf: Any) -> None:
@@ -192,7 +184,7 @@ class GradientSums:
             yield self._mesh(weight).get_group("replicate")
         if world.tensor_mesh is not None and world.is_whole_in_tensor_group(weight):
             yield world.tensor_mesh.get_group()
-        if name == TIED and self.is_tied and world.layout.pipeline > 1:
+        if name == EMBEDDING and self.reuses_embedding and world.layout.pipeline > 1:
             yield world.pipeline_ends
 
 

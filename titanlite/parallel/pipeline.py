@@ -25,12 +25,13 @@ FLOPS_PER_BYTE = 300  # An H100 computes this much in the time that it takes to 
 def balance(cost: Cost, tokens: int, stages: int) -> list[range]:
     """Cut the layers, at least one a stage, so that the costliest stage costs least.
 
-    `tokens` is the size of a microbatch on one rank.
+    `tokens` is the size of a microbatch on one rank. Multi-token prediction goes to the last stage.
     """
-    costs = list(cost.layer_flops)
+    layers = len(cost.layer_flops) - cost.mtp_layers
+    costs = list(cost.layer_flops[:layers])
     # The embedding has no FLOPs. It costs the time to write its fp32 gradient in each microbatch.
     costs[0] += 4 * cost.embedding_parameters * FLOPS_PER_BYTE // tokens
-    costs[-1] += cost.output_flops
+    costs[-1] += cost.output_flops + sum(cost.layer_flops[layers:])
     before = [0, *itertools.accumulate(costs)]
     # With the first n layers in the stages so far, best[n] has their costs, highest first, and the cuts.
     best: dict[int, tuple[list[int], list[int]]] = {0: ([], [0])}
@@ -43,7 +44,8 @@ def balance(cost: Cost, tokens: int, stages: int) -> list[range]:
             )
             for end in range(min(best) + 1, len(costs) + 1)
         }
-    return [range(a, b) for a, b in itertools.pairwise(best[len(costs)][1])]
+    *starts, _ = best[layers][1]
+    return [range(a, b) for a, b in itertools.pairwise([*starts, len(cost.layer_flops)])]
 
 
 def split_stages(
@@ -57,7 +59,7 @@ def split_stages(
             {str(i): decoder.layers[str(i)] for s in stages for i in cuts[s]}
         )
         needed = {
-            "tok_embeddings": 0 in stages or (last in stages and model.config.tie_embeddings),
+            "tok_embeddings": 0 in stages or (last in stages and model.config.reuses_embedding),
             "norm": last in stages,
             "output": last in stages,
         }
@@ -143,7 +145,7 @@ class Pipeline:
             )
             losses += [loss.detach() for loss in found]
         self.round = ()
-        self._sum_tied_gradient()
+        self._sum_embedding_gradient()
         return torch.stack(losses).double().sum()
 
     def evaluate(self, inputs: Inputs) -> Tensor:
@@ -163,12 +165,12 @@ class Pipeline:
         return loss
 
     @torch.no_grad()
-    def _sum_tied_gradient(self) -> None:
-        """The first and last stage each hold the tied weight, and must update it alike."""
+    def _sum_embedding_gradient(self) -> None:
+        """The first and last stage each hold an embedding that is used again, and must update it alike."""
         for stage, module in self.stages.items():
             if (
                 stage in (0, self.last)
-                and module.config.tie_embeddings
+                and module.config.reuses_embedding
                 and module.tok_embeddings.weight.grad is not None
             ):
                 dist.all_reduce(

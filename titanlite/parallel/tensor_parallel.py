@@ -20,7 +20,7 @@ from torch.distributed.tensor import Shard
 
 from titanlite.errors import UserError
 from titanlite.nn.attention import GroupedQueryAttention
-from titanlite.nn.context import ForwardContext, Outputs
+from titanlite.nn.context import ATTENTION_PEAK, ForwardContext, Outputs
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.nn.latent_attention import LatentAttention
@@ -116,9 +116,9 @@ def _sequence_parallel(
 ) -> Tensor:
     outputs = Outputs()
     out = forward(part.gather_tokens(x), dataclasses.replace(context, outputs=outputs))
-    if outputs.stats and not part.sharding.split_losses:
+    if (added := outputs.stats.keys() - {ATTENTION_PEAK}) and not part.sharding.split_losses:
         raise UserError(
-            f"{type(part).__name__} adds {min(outputs.stats)!r}, and each tensor-parallel rank would "
+            f"{type(part).__name__} adds {min(added)!r}, and each tensor-parallel rank would "
             "count it for all tokens. If it is a sum over the split width, declare split_losses."
         )
     context.outputs.add(outputs.take_losses(), outputs.stats)

@@ -30,6 +30,7 @@ class Record:
     kept: int
     """The bytes held for backward, besides the input."""
     keeps_input: bool
+    output_shape: torch.Size
     forward_peak: int
     backward_peak: int
     work: collections.Counter[Any]
@@ -94,17 +95,19 @@ class Repeater:
         del x
         keeps_input = meter.in_use() == with_input
         root = _Root.apply(with_losses(out, list(outputs.take_losses().values())))
+        output_shape, output_bytes = out.shape, out.nbytes
         del out
         before, meter.usage.peak = meter.in_use(), 0
         if self.sums:
-            terms = record_terms(meter, self.sums, prefix, root.backward, before + like.nbytes)
+            terms = record_terms(meter, self.sums, prefix, root.backward, before + output_bytes)
         else:
             terms = []
             torch.autograd.grad(root, [seed, *weights] if like.requires_grad else weights)
-        backward_peak = meter.usage.peak - before - like.nbytes
+        backward_peak = meter.usage.peak - before - output_bytes
         record = Record(
             max(0, before - empty - (like.nbytes if keeps_input else 0)),
             keeps_input,
+            output_shape,
             forward_peak,
             backward_peak,
             meter.usage.work,
@@ -140,11 +143,14 @@ class _Repeat(torch.autograd.Function):
     ) -> Tensor:
         meter = repeater.meter
         ctx.meter, ctx.sums, ctx.prefix = meter, repeater.sums, prefix
-        ctx.record, ctx.weights = record, weights
+        ctx.record, ctx.weights, ctx.input_shape = record, weights, x.shape
         meter.usage.work.update(record.work)
         with meter.allocating("activations"):
-            kept, out = x.new_empty(record.kept, dtype=torch.uint8), x.new_empty(x.shape)
-        meter.touch(max(0, record.forward_peak - record.kept - x.nbytes))
+            kept, out = (
+                x.new_empty(record.kept, dtype=torch.uint8),
+                x.new_empty(record.output_shape),
+            )
+        meter.touch(max(0, record.forward_peak - record.kept - out.nbytes))
         ctx.save_for_backward(kept, x if record.keeps_input else None)
         return out
 
@@ -158,5 +164,5 @@ class _Repeat(torch.autograd.Function):
         with meter.allocating("gradients"):
             grads = [None if ctx.sums else torch.empty_like(weight) for weight in ctx.weights]
         with meter.allocating("activations"):
-            of_input = torch.empty_like(grad) if ctx.needs_input_grad[3] else None
+            of_input = grad.new_empty(ctx.input_shape) if ctx.needs_input_grad[3] else None
         return None, None, None, of_input, *grads

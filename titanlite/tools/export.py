@@ -15,9 +15,16 @@ log = logging.getLogger(__name__)
 
 
 def export_command(
-    model: str, out: Path, dtype: str, adapter: bool = False, base: str | None = None
+    model: str,
+    out: Path,
+    dtype: str,
+    adapter: bool = False,
+    base: str | None = None,
+    with_mtp: bool = True,
 ) -> None:
     source = open_source(model, base)
+    if not (with_mtp or source.config.mtp_layers):
+        log.warning("%s has no layers of multi-token prediction to leave out.", model)
     if adapter:
         if not isinstance(source, Adapted):
             raise UserError(f"{model} has no LoRA adapters. Export it without --adapter.")
@@ -30,5 +37,5 @@ def export_command(
     except UserError as error:
         log.warning("The export will have no tokenizer: %s", error)
         tokenizer = None
-    export(source, tokenizer, out, getattr(torch, dtype))
+    export(source, tokenizer, out, getattr(torch, dtype), with_mtp)
     print(f"Exported {source.path} to {out}, in {dtype}.")

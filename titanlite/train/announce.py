@@ -10,6 +10,7 @@ from titanlite.config import keys, rules
 from titanlite.config.render import to_toml
 from titanlite.metrics import records
 from titanlite.metrics.logger import Rates
+from titanlite.optim.groups import describe_groups
 from titanlite.optim.schedules import learning_rate, phases
 from titanlite.runtime import allocator
 from titanlite.runtime.device import device_name, peak_flops
@@ -17,6 +18,7 @@ from titanlite.train.batches import BatchSource
 from titanlite.train.job import Job
 from titanlite.train.kernels import compiled_parts, ops_of
 from titanlite.train.state import TrainState
+from titanlite.train.trained import before_groups
 from titanlite.train.used_plugins import plugin_records, warn_of_unused_plugins
 
 log = logging.getLogger(__name__)
@@ -25,8 +27,10 @@ log = logging.getLogger(__name__)
 def warn_of_idle_settings(job: Job) -> None:
     config = keys.updated(job.requested, {"compile.enable": job.config.compile.enable})
     model, on_gpu = job.model, job.target.is_gpu
-    layers, moe_layers = model.n_layers, len(model.moe_layers)
-    if idle := rules.idle_keys(config, layers, moe_layers, on_gpu, job.layout.ranks):
+    if config.moe.aux_loss_scope != "sequence":  # Whether that counts depends on the flavor.
+        config = keys.updated(config, {"moe.aux_loss_coeff": job.config.moe.aux_loss_coeff})
+    layers = model.n_blocks, len(model.moe_layers), model.mtp_layers
+    if idle := rules.idle_keys(config, *layers, on_gpu, job.layout.ranks):
         log.warning("These settings do nothing in this job: %s.", "; ".join(idle))
     if replaced := rules.keys_of_replaced_parts(config):
         log.warning("These settings count only if a plug-in reads them: %s.", ", ".join(replaced))
@@ -90,6 +94,9 @@ def _log_job(state: TrainState, batches: BatchSource) -> None:
         f"Model: {config.model.name} {config.model.flavor}, {job.cost.parameters:,} parameters "
         f"({job.cost.active_parameters:,} active), in {config.training.mixed_precision_param}"
     )
+    if config.optimizer.groups:
+        for line in describe_groups(before_groups(job.model, config), config.optimizer):
+            log.info("%s", line)
     log.info(f"Layout: {job.layout} on {device_name(state.world.device)}")
     chosen = ", ".join(f"{getattr(job.kernels, op)} for {op}" for op in ops_of(job.model))
     compiled = " and ".join(compiled_parts(config, job.kernels))

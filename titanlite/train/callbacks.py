@@ -14,7 +14,7 @@ from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.metrics.records import run_folder
 from titanlite.metrics.step_stats import check_metric_name
-from titanlite.nn.context import ROUTER_LOSSES
+from titanlite.nn.context import OWN_NAMES
 
 
 class Run:
@@ -31,7 +31,7 @@ class Run:
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Add rank 0's `value` to this step's metrics. Reading a tensor makes the host wait."""
-        check_metric_name(name, ROUTER_LOSSES)
+        check_metric_name(name, OWN_NAMES)
         self._logged[name] = float(value.full_tensor() if isinstance(value, DTensor) else value)
 
 

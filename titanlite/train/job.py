@@ -23,6 +23,7 @@ from titanlite.ops.devices import Capability
 from titanlite.parallel.experts.sizes import Routes, routes_of
 from titanlite.parallel.layout import Batching, Layout, plan_batching, plan_layout
 from titanlite.train.kernels import preferred_kernels
+from titanlite.train.trained import check_trained
 
 DEFAULT_BALANCING = 1e-3
 
@@ -125,6 +126,7 @@ def resolve_job(config: Config, ranks: int | Layout, capability: Capability | No
         family, model = resolve(config, allow_unbuilt=_continues_a_run(config))
     except UserError as error:
         raise UserError(f"{error}{plugins.advice(run_folder(config) / 'run.json')}") from None
+    check_trained(model, config)
     layout = ranks if isinstance(ranks, Layout) else plan_layout(config, model, ranks)
     model_cost = cost(model, config.training.seq_len)
     return _complete(config, family, model, model_cost, layout, capability, compiled=False)

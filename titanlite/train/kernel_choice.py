@@ -30,6 +30,8 @@ from titanlite.transforms.quantize import recipes
 
 log = logging.getLogger(__name__)
 
+CHECKED_Z_COEFF = 0.05
+"""A job's own is too small for a mistake to show."""
 TIMED_OPS = (*ATTENTION_OPS, "experts")
 """The other ops' backends follow from the config."""
 
@@ -117,8 +119,10 @@ def _on_every_rank(op: str, job: Job, world: World) -> tuple[list[str], list[str
     return names, [name for name in names if all(name in theirs for _, theirs in of_ranks)]
 
 
-def _sizes(model: ModelConfig) -> Sizes:
+def _sizes(job: Job) -> Sizes:
+    model = job.model
     return Sizes(
+        z_coeff=CHECKED_Z_COEFF if job.config.training.z_loss_coeff else 0.0,
         dim=model.dim,
         hidden=model.moe_inter_dim,
         limit=model.swiglu_limit,
@@ -143,7 +147,7 @@ def _attempts(op: str, names: list[str], kernels: Kernels) -> Iterator[tuple[str
 
 
 def _problem(job: Job, device: torch.device, op: str, kernels: Kernels) -> str | None:
-    config, checker = job.config, Checker(_sizes(job.model), device, job.target.dtype)
+    config, checker = job.config, Checker(_sizes(job), device, job.target.dtype)
     recipe = recipes(config.model.converters, config.quantize).experts
     is_native = job.target.dtype == torch.bfloat16 and not config.quantize.emulate
     quantises = (op, kernels.experts) == ("experts", "grouped_triton") and is_native
@@ -227,7 +231,7 @@ def _check_formats(job: Job, world: World, backend: str) -> None:
             raise UserError(f'{recipe} needs training.mixed_precision_param = "bfloat16". {remedy}')
         if grouped and backend == "grouped_triton":  # It was checked as it was chosen.
             return
-        checker = Checker(_sizes(job.model), world.device, target.dtype)
+        checker = Checker(_sizes(job), world.device, target.dtype)
         if why := checker.quantized_problem(recipe, grouped, backend):
             raise UserError(f"{recipe} for {what} fails its check on this card: {why}. {remedy}")
 

@@ -14,7 +14,6 @@ from titanlite.metrics.exact_stats import keep_language_losses
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder, LossInputs, meta_decoder
 from titanlite.nn.router import Balancing
-from titanlite.optim import groups
 from titanlite.parallel import recompute_rules
 from titanlite.parallel.casting import Casting, cast_during, cast_whole_model
 from titanlite.parallel.collectives import Group
@@ -29,6 +28,7 @@ from titanlite.parallel.pair_dispatch import ALONE, apply_pair_dispatch
 from titanlite.parallel.pipeline import balance, split_stages
 from titanlite.parallel.side_by_side import gather_side_by_side
 from titanlite.parallel.tensor_parallel import apply_tensor_parallel
+from titanlite.train import trained
 from titanlite.train.dispatch_policy import CapacityPolicy, DispatchPolicy, PlainPolicy
 from titanlite.train.invariance import seed_each_block
 from titanlite.train.job import Job
@@ -70,6 +70,8 @@ def add_loss_terms(part: RankModel) -> None:
             z_loss_coeff=config.moe.z_loss_coeff,
             forced=config.debug.moe_force_load_balance,
         )
+    part.model.output.z_loss_coeff = config.training.z_loss_coeff
+    part.model.output.mtp_loss_coeff = config.training.mtp_loss_coeff
     part.model.output.extra_losses = [
         functools.partial(_call_loss, name, config) for name in config.training.extra_losses
     ]
@@ -104,7 +106,7 @@ def lora(part: RankModel) -> None:
 
 
 def freeze(part: RankModel) -> None:
-    groups.freeze(part.model, part.job.config.optimizer)
+    trained.freeze(part.model, part.job.config)
 
 
 def pipeline_split(part: RankModel) -> None:

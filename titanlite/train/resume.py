@@ -13,6 +13,7 @@ from titanlite import hub
 from titanlite.checkpoint import store, torchtitan_numerics
 from titanlite.checkpoint.adapted import Adapted
 from titanlite.checkpoint.find import find_base, find_model, holds_weights, open_model
+from titanlite.checkpoint.mtp_layers import layer_of
 from titanlite.checkpoint.stateful import Stateful, check_all_read, restore
 from titanlite.checkpoint.weights import Checkpoint, WeightSource
 from titanlite.config import keys
@@ -139,10 +140,18 @@ class ResumePlan:
             log.warning("The data has changed (%s), so reading starts at its first row.", changes)
             batches.go_to_first_row()
 
+    def is_stored(self, name: str) -> bool:
+        """Whether the weights have this tensor. A run may add layers of multi-token prediction."""
+        return self.weights is not None and (
+            layer_of(name) < self.job.model.n_layers + self.weights.config.mtp_layers
+        )
+
     def load_weights(self, model: Decoder) -> None:
         def load() -> None:
             if self.weights is not None:
-                self.weights.load_into(model, locate, lambda name: not lora.is_adapter(name))
+                self.weights.load_into(
+                    model, locate, lambda name: self.is_stored(name) and not lora.is_adapter(name)
+                )
             if self.resumed is not None and self.lora:
                 self.resumed.load_into(model, locate, changes_under_lora)
 
@@ -163,10 +172,11 @@ class ResumePlan:
         before = keys.defaults() | self._settings_before()
         callbacks = state.callbacks.states()
         saved = [callbacks[name] for name in callbacks if name in before["training.callbacks"]]
-        parts: list[Stateful] = [state.optimizer, state.skip_policy, state.dispatch, *saved]
+        parts: list[Stateful] = [*state.saved_parts, *saved]
         read = self.world.on_each(lambda: [key for p in parts for key in restore(p, resumed)])
         prefixes = ["optimizer", *(callback.prefix for callback in saved)]
-        check_all_read(resumed, prefixes, {key for of_rank in read for key in of_rank})
+        known = {key for of_rank in read for key in of_rank} | _state_of_frozen(state, resumed)
+        check_all_read(resumed, prefixes, known)
         log.info("Resuming from %s.", resumed.path)
         warn_of_changed_plugins(state.job, resumed.state.get("plugins", []))
         if changes := self.changed_settings(state.job):
@@ -302,6 +312,11 @@ class ResumePlan:
                 f"{weights.path} is of another model: {changes}.\nRestore the [model] section, or "
                 "start afresh in another job.dump_folder."
             )
+        if weights.config.mtp_layers < self.job.model.mtp_layers and self.job.config.lora.rank:
+            raise UserError(
+                f"{weights.path} has {weights.config.mtp_layers} layer(s) of multi-token prediction, "
+                "and LoRA cannot train new ones. Set model.args.mtp_layers to that."
+            )
         if changes:
             log.warning("The model differs from the one in %s: %s.", weights.path, changes)
         for problem in self.job.model.unbuilt():
@@ -323,6 +338,18 @@ class ResumePlan:
                 f"{self.resumed.path} was trained with other adapters or on another base: {changes}.\n"
                 "Restore [lora] and the base model, or start afresh in another job.dump_folder."
             )
+
+
+def _state_of_frozen(state: TrainState, resumed: Checkpoint) -> set[str]:
+    """Return the optimizer's stored keys for weights that this job no longer trains."""
+    trained, stored = set(state.collector.names), resumed.tensors.shapes
+    weights = {key: key.removeprefix("optimizer.").rpartition(".")[0] for key in stored}
+    frozen = {k: name for k, name in weights.items() if f"model.{name}" in stored}
+    frozen = {key: name for key, name in frozen.items() if name not in trained}
+    if frozen:
+        count = len(set(frozen.values()))
+        log.warning("%d tensor(s) are frozen from here on, and lose the optimizer's state.", count)
+    return set(frozen)
 
 
 def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:

@@ -78,13 +78,15 @@ def start(
         return None
 
     described = world.on_first(lambda: _metadata(job, plan, batches))
-    loaded = meta_decoder(job.model).state_dict() if plan.weights else {}
+    loaded = set(
+        filter(plan.is_stored, meta_decoder(job.model).state_dict() if plan.weights else ())
+    )
     state = build_state(
         job, world, lambda name: name not in loaded, plan.load_weights, plan.kernels
     )
     plan.restore_state(state)
 
-    parts: list[Stateful] = [batches, state.optimizer, state.skip_policy, state.dispatch]
+    parts: list[Stateful] = [batches, *state.saved_parts]
     parts += state.callbacks.states().values()
     # A launch that could not compile does not change what later launches try.
     compiled = bool(job.config.compile.enable or (job.compile_is_optional and plan.was_compiled))

@@ -4,17 +4,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from titanlite.checkpoint.stateful import Stateful
 from titanlite.metrics.device_stats import StatsCollector
 from titanlite.metrics.exact_stats import ExactStatsCollector
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
 from titanlite.nn.part_checks import BufferGuard
 from titanlite.optim.optimizer import Optimizer
+from titanlite.optim.qk_clip import QkClip
 from titanlite.optim.skip_policy import SkipPolicy
 from titanlite.parallel.mesh import World
 from titanlite.parallel.pipeline import Pipeline
 from titanlite.parallel.runner import Runner
 from titanlite.parallel.shards import locate
+from titanlite.train.batch_load import BatchLoad
 from titanlite.train.callbacks import Callbacks
 from titanlite.train.dispatch_policy import DispatchPolicy
 from titanlite.train.job import Job
@@ -33,10 +36,17 @@ class TrainState:
     compiler: BlockCompiler | None
     buffers: BufferGuard
     optimizer: Optimizer
+    qk_clip: QkClip | None
+    batch_load: BatchLoad
     collector: StatsCollector
     skip_policy: SkipPolicy
     dispatch: DispatchPolicy
     callbacks: Callbacks
+
+    @property
+    def saved_parts(self) -> list[Stateful]:
+        """Those whose state a checkpoint holds, besides the model and the callbacks."""
+        return [self.optimizer, self.skip_policy, self.dispatch, self.batch_load]
 
 
 def build_state(
@@ -90,6 +100,8 @@ def state_of(part: RankModel) -> TrainState:
         optimizer=Optimizer(
             part.model, config, world, "torch" if job.offloads else job.kernels.update
         ),
+        qk_clip=QkClip(part.model, world, limit) if (limit := config.optimizer.qk_clip) else None,
+        batch_load=BatchLoad(part.model, world.device, config.moe.aux_loss_scope != "sequence"),
         collector=collector,
         skip_policy=SkipPolicy(config.training),
         dispatch=part.dispatch,

@@ -57,6 +57,8 @@ def update(
 ) -> None:
     state.callbacks.call("before_update", step)
     state.optimizer.step(lr, clip)
+    if state.qk_clip:
+        state.qk_clip.apply(stats.attention_peaks())
     if graph and graph.recording:
         graph.recording.rebalance()
     else:

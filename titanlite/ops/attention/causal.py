@@ -31,18 +31,45 @@ def attention(
     kernels: Kernels,
 ) -> Tensor:
     """Attend within each row. All tensors are [batch, seq, heads, width]; sinks are [heads]."""
-    is_masked = mask.window or mask.documents is not None
-    backend = (kernels.masked_attention if is_masked else "") or kernels.attention
-    window = mask.window if mask.window < q.shape[1] else 0
-    plain = sinks is None and not window and mask.documents is None
-    # On a GPU PyTorch may pick cuDNN, so it is asked only for heads that ours cannot take.
-    is_too_wide = backend != "matmul" and q.shape[-1] > WIDEST_FLASH_HEAD
-    if plain and q.shape[-1] == v.shape[-1] and (backend == "cpu_flash" or is_too_wide):
+    backend, window = _backend_and_window(q, mask, kernels)
+    if _is_left_to_pytorch(q, v, sinks, mask.documents, window, backend):
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return out.transpose(1, 2)
     out, _ = attention_forward(q, k, v, sinks, mask.documents, window, scale, backend)
     return out
+
+
+def attention_and_peaks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    mask: Mask,
+    scale: float,
+    kernels: Kernels,
+) -> tuple[Tensor, Tensor]:
+    """Also return each head's largest log-sum-exp, at most log(keys) above its largest logit."""
+    backend, window = _backend_and_window(q, mask, kernels)
+    out, lse = attention_forward(q, k, v, sinks, mask.documents, window, scale, backend)
+    if _is_left_to_pytorch(q, v, sinks, mask.documents, window, backend):
+        out = attention(q, k, v, sinks, mask, scale, kernels)  # It gives no log-sum-exp.
+    return out, lse.amax((0, 2))
+
+
+def _backend_and_window(q: Tensor, mask: Mask, kernels: Kernels) -> tuple[str, int]:
+    is_masked = mask.window or mask.documents is not None
+    backend = (kernels.masked_attention if is_masked else "") or kernels.attention
+    return backend, mask.window if mask.window < q.shape[1] else 0
+
+
+def _is_left_to_pytorch(
+    q: Tensor, v: Tensor, sinks: Tensor | None, documents: Tensor | None, window: int, backend: str
+) -> bool:
+    """On a GPU PyTorch may pick cuDNN, so it is asked only for heads that ours cannot take."""
+    plain = sinks is None and not window and documents is None
+    is_too_wide = backend != "matmul" and q.shape[-1] > WIDEST_FLASH_HEAD
+    return plain and q.shape[-1] == v.shape[-1] and (backend == "cpu_flash" or is_too_wide)
 
 
 def reference_attention(

@@ -15,6 +15,7 @@ def cross_entropy_kernel(
     losses: tl.tensor,
     grad: tl.tensor,
     grad_stride: tl.tensor,
+    z_coeff: tl.tensor,
     N: tl.constexpr,
     BN: tl.constexpr,
 ):
@@ -36,6 +37,8 @@ def cross_entropy_kernel(
         for first in range(0, N, BN):
             columns = first + tl.arange(0, BN)
             probs = tl.exp(tl.load(logits + columns, mask=columns < N, other=0.0) - lse)
+            if z_coeff is not None:
+                probs *= 1 + 2 * z_coeff * lse
             # A 16-bit gradient lands on logits that other threads read. They must have done so.
             tl.debug_barrier()
             tl.store(
@@ -46,11 +49,11 @@ def cross_entropy_kernel(
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool
+    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool, z_coeff: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     rows, width = logits.shape
     losses, grad = logits.new_empty(rows), logits.view(dtype)[:, :width]
     arguments = logits, labels.contiguous(), losses, grad if need_grad else None, grad.stride(0)
     constants = {"N": width, "BN": min(4096, triton.next_power_of_2(width)), "num_warps": 8}
-    launch.run(cross_entropy_kernel, (rows,), arguments, constants)
+    launch.run(cross_entropy_kernel, (rows,), (*arguments, z_coeff or None), constants)
     return losses, grad

@@ -80,6 +80,12 @@ def _export(args: argparse.Namespace) -> None:
     export_command(args.model, args.out, args.dtype, args.adapter, args.base, not args.no_mtp)
 
 
+def _average(args: argparse.Namespace) -> None:
+    from titanlite.tools.average import average_command
+
+    average_command(args.models, args.out)
+
+
 def _eval(args: argparse.Namespace) -> None:
     from titanlite.data.formats import ReadOptions
     from titanlite.tools.evaluate import evaluate
@@ -269,6 +275,12 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--compile", action="store_true", help="compile the step for one token")
     generate.add_argument(
         "--cuda-graphs", action="store_true", help="and record it as a CUDA graph"
+    )
+
+    average = add("average", _average, "Write the mean of several checkpoints, as a MODEL.")
+    average.add_argument("models", nargs="+", metavar="MODEL", help="as for export")
+    average.add_argument(
+        "--out", type=_path, required=True, metavar="DIR", help="a new or empty folder"
     )
 
     plan = add(

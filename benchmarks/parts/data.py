@@ -29,6 +29,7 @@ from titanlite.data.corpus import Corpus
 from titanlite.data.formats import ReadOptions
 from titanlite.data.prepare import SHARD_TOKENS, prepare
 from titanlite.data.sources import Opener
+from titanlite.data.timeline import Position, Stretch
 from titanlite.data.tokenizer import HuggingFace, Tiktoken, Tokenizer, load_tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -93,7 +94,9 @@ def cost_of_prepare(tokenizer: Path, file: Path) -> tuple[float, float]:
 
 def open_corpus(folder: Path, tokenizer: Tokenizer, rows: int) -> Corpus:
     config = Config(training=Training(dataset_path=str(folder), seq_len=SEQ_LEN))
-    return Corpus(config, Opener(tokenizer, tokenizer.vocab_size), rows)
+    corpus = Corpus(config, Opener(tokenizer, tokenizer.vocab_size))
+    corpus.follow([Stretch(Position(), ROWS, SEQ_LEN, (1,))], [0], rows)
+    return corpus
 
 
 def loader_rate(folder: Path, tokenizer: Tokenizer, masked: bool, steps: int = 500) -> float:

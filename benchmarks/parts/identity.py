@@ -83,7 +83,7 @@ def measure(work: Path, files: int) -> None:
     )
 
     state = store.read_state(Path(f"{large}-run", "checkpoint", "step-3"))
-    corpus = Corpus(job(large, 3), opener, 0)
+    corpus = Corpus(job(large, 3), opener)
     start = time.perf_counter()
     identity.TokenHash(token_hash.stream, identity.fingerprint(token_hash.stream), work)
     assert not changed_sources(state, corpus)

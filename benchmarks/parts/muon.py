@@ -22,7 +22,7 @@ from titanlite import load_config
 from titanlite.errors import UserError
 
 OPTIMIZERS = ("AdamW", "Muon")
-LENGTHS = (1.0, 0.75, 0.5)
+LENGTHS = (1.0, 0.75, 0.5, 0.375)
 """Muon's runs, as shares of the job's steps."""
 
 
@@ -108,7 +108,7 @@ def plot(curves: dict[Run, np.ndarray], sweep: dict[Run, np.ndarray], file: Path
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     parser.epilog = OVERRIDES
     add_results_folder(parser)
-    rates = [1e-3, 2e-3, 4e-3, 8e-3, 16e-3]
+    rates = [1e-3, 2e-3, 3e-3, 4e-3, 6e-3, 8e-3, 16e-3]
     parser.add_argument("--rates", type=float, nargs="+", default=rates, help="those to sweep")
     parser.add_argument("--seeds", type=positive, default=3)
     parser.add_argument("--workers", type=positive, default=2, help="runs at once, a thread each")

@@ -11,8 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from titanlite.cli import main
+from titanlite.data.corpus import Corpus
 from titanlite.data.formats import ReadOptions
 from titanlite.data.sources import Opener
+from titanlite.data.timeline import Position, Stretch
 from titanlite.data.tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
@@ -75,3 +77,11 @@ def opened_ids(*paths, tokenizer=BYTES, vocab_size=2**17, cache=None, **options)
     ids = np.empty(len(stream), np.int64)
     stream.read(0, ids)
     return ids.tolist()
+
+
+def corpus_for(config, opener, rows):
+    """The corpus of a job with no phases, ready for that many rows."""
+    corpus = Corpus(config, opener)
+    only = Stretch(Position(), 1, config.training.seq_len, tuple(corpus.quotas))
+    corpus.follow([only], range(len(corpus.sources)), rows)
+    return corpus

@@ -5,14 +5,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.data.corpora import BYTES, TEXTS, jsonl, write
+from tests.data.corpora import BYTES, TEXTS, corpus_for, jsonl, write
 from tests.support.jobs import FAMILIES, flags
 from tests.support.models import model_of
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.config.schema import Config, Source, Training
 from titanlite.data import manifest
-from titanlite.data.corpus import Corpus
 from titanlite.data.loader import prefetched, to_microbatch
 from titanlite.data.sources import Opener
 from titanlite.errors import UserError
@@ -36,7 +35,7 @@ def counting(file, start, stop):
 
 def corpus(seed=0, rows=400, **settings):
     config = Config(training=Training(seq_len=4, **settings), debug={"seed": seed})
-    return Corpus(config, Opener(BYTES, 10_000), rows)
+    return corpus_for(config, Opener(BYTES, 10_000), rows)
 
 
 def test_each_row_comes_once_an_epoch_in_a_new_order(tmp_path):
@@ -94,7 +93,8 @@ def test_row_one_billion_of_a_hundred_billion_tokens_needs_no_index(tmp_path):
 
 def batches_of_this_rank(words):
     job = resolve_job(load_config(None, words), dist.get_world_size(), None)
-    feed = BatchSource(job, World(job.layout, CPU), 120)
+    feed = BatchSource(job, World(job.layout, CPU))
+    feed.begin()
     return [torch.cat([m.tokens for m in feed.batch(step).microbatches]) for step in range(1, 11)]
 
 
@@ -106,7 +106,7 @@ def test_any_number_of_ranks_prepares_once_and_sees_the_same_batches(tmp_path, r
     each = on_ranks(ranks, batches_of_this_rank, words)
     assert len(list((tmp_path / "cache").iterdir())) == 1
     seen = torch.cat([batch for step in zip(*each, strict=True) for batch in step])
-    whole = Corpus(load_config(None, words), Opener(BYTES, 257), 120)
+    whole = corpus_for(load_config(None, words), Opener(BYTES, 257), 120)
     assert seen.tolist() == whole.rows(np.arange(120))[:, :-1].tolist()
 
 

@@ -53,6 +53,7 @@ import json, sys
 import numpy as np
 from titanlite.config.schema import Config, Training
 from titanlite.data.corpus import Corpus
+from titanlite.data.timeline import Position, Stretch
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
@@ -60,7 +61,8 @@ from titanlite.errors import UserError
 for name, rows in json.loads(sys.argv[1]):
     try:
         opener = Opener(load_tokenizer("bytes"), 257)
-        corpus = Corpus(Config(training=Training(dataset=name, seq_len=8)), opener, rows)
+        corpus = Corpus(Config(training=Training(dataset=name, seq_len=8)), opener)
+        corpus.follow([Stretch(Position(), 1, 8, (1,))], [0], rows)
         print(json.dumps([corpus.fingerprint, corpus.rows(np.arange(rows)).tolist()]))
     except UserError as error:
         print(json.dumps(str(error)))

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from titanlite.data.mix import SourceMix
+from titanlite.data.mix import SourceMix, quotas
 from titanlite.data.order import shuffled
 from titanlite.errors import UserError
 
@@ -33,7 +33,7 @@ def test_a_shuffle_is_unrelated_to_the_index_its_neighbours_and_another_key(size
 
 @given(WEIGHTS, st.integers(0, 10**12))
 def test_no_source_is_ever_a_row_off_its_share(weights, first):
-    mix = SourceMix(weights)
+    mix = SourceMix(quotas(weights))
     sources, ordinals = mix.locate(np.arange(first, first + 1000))
     for source, (weight, before) in enumerate(zip(weights, mix.counts(first), strict=True)):
         counts = before + np.cumsum(sources == source)
@@ -44,7 +44,7 @@ def test_no_source_is_ever_a_row_off_its_share(weights, first):
 
 @pytest.mark.parametrize("weights", [[0.7, 0.3], [np.pi, np.e, 0.01], [1 / 3, 1 / 7, 1e3]])
 def test_any_weights_are_kept_to_one_row_in_a_thousand(weights):
-    mix = SourceMix(weights)
+    mix = SourceMix(quotas(weights))
     for rows in 1000, 12_345, 10**9:
         shares = np.array(mix.counts(rows)) / rows
         np.testing.assert_allclose(shares, np.array(weights) / sum(weights), rtol=0, atol=1e-3)
@@ -52,4 +52,4 @@ def test_any_weights_are_kept_to_one_row_in_a_thousand(weights):
 
 def test_a_weight_too_small_to_get_a_row_is_refused():
     with pytest.raises(UserError, match="1e-09"):
-        SourceMix([1, 1e-9])
+        quotas([1, 1e-9])

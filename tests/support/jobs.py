@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from tests.support.ranks import on_ranks
 from titanlite import load_config
 from titanlite.data.loader import Batch, to_microbatch
+from titanlite.data.marks import UNCOUNTED
 from titanlite.models import resolve
 from titanlite.parallel.layout import plan_batching
 from titanlite.parallel.mesh import World
@@ -65,15 +66,20 @@ def relative_gap(actual, expected):
 
 
 def random_batch(config, world, step):
-    """This rank's part of seeded random rows, in which one token in eight ends a document."""
+    """This rank's part of seeded random rows, in which one token in eight ends a document.
+
+    With `training.example_fields`, each row has its own share of labels that do not count.
+    """
     batching = plan_batching(config, world.layout)
     generator = np.random.default_rng(step)
     rows = generator.integers(0, 256, (batching.rows, config.training.seq_len + 1))
     rows[generator.random(rows.shape) < 1 / 8] = EOS
+    if has_masks := bool(config.training.example_fields):
+        rows[generator.random(rows.shape) < generator.random((len(rows), 1))] |= UNCOUNTED
     mine = np.split(rows, world.layout.data)[world.data_rank]
     eos = EOS if resolve(config)[1].mask_documents else None
     parts = [to_microbatch(part, eos) for part in np.split(mine, batching.accumulation)]
-    return Batch(parts, batching.rows, batching.rows * config.training.seq_len, step)
+    return Batch(parts, batching.rows, batching.rows * config.training.seq_len, step, has_masks)
 
 
 def make_state(config):

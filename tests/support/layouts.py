@@ -60,6 +60,14 @@ MODELS = {
     "fp8": "--model.converters=quantize.linear.float8",
     "fp8_experts": "--model.converters=quantize.grouped_mm.float8",
     "bf16": "--training.mixed_precision_param=bfloat16",
+    "losses": "--model.args.mtp_layers=2 --training.z_loss_coeff=0.01 "
+    "--moe.aux_loss_scope=global_batch --training.example_fields=messages",
+    "muon": "--optimizer.name=Muon",
+    "narrow": "--optimizer.moment_dtype=bfloat16",
+    "clipped": "--optimizer.qk_clip=1.5",
+    "frozen": "--optimizer.groups=[{match=['embedding','layers.0','wk','w2'],lr_scale=0}]",
+    "only_mtp": "--optimizer.groups=[{match='eh_proj'},{match='*',lr_scale=0}]",
+    "unweighted": "--training.mtp_loss_coeff=0",
 }
 BASE = (
     "--training.global_batch_size=4",

@@ -217,7 +217,7 @@ def test_flash_attention_is_refused_on_a_cpu():
     config = load_config(None, flags("llama3", "--kernels.attention=flash"))
     with pytest.raises(UserError, match="needs bfloat16 on a GPU"):
         selection.preferred_kernels(
-            config, resolve(config)[1], Target(None, torch.float32), Layout()
+            config, resolve(config)[1], Target(None, torch.float32), Layout(), False
         )
 
 

@@ -29,7 +29,7 @@ def job(tmp_path):
 
 def validate_at_start(config):
     state = make_state(config)
-    return validate(state, BatchSource(state.job, state.world, 0), Faults(state.world, 1))
+    return validate(state, BatchSource(state.job, state.world), Faults(state.world, 1))
 
 
 @torch.no_grad()

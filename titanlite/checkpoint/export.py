@@ -127,7 +127,7 @@ def new_folder(out: Path) -> Iterator[Path]:
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"cannot write {out}: {getattr(error, 'strerror', error)}. Once that is fixed, the "
-            "same command exports it."
+            "same command writes it."
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -104,7 +104,8 @@ class Metadata:
 
 def read_metadata(source: WeightSource) -> Metadata:
     if store.is_ours(source.path) and (saved := store.read_state(source.path).get(STATE_KEY)):
-        return Metadata(**saved)
+        found = Metadata(**saved)  # A later phase may have had longer rows.
+        return found.trained(source.seq_len, is_reshaped=False) if source.seq_len else found
     # What is left is another tool's folder, or a checkpoint of the first release.
     if isinstance(source, Adapted):
         found, shape = read_metadata(source.base), source.base.config

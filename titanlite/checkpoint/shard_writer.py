@@ -10,7 +10,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -164,14 +164,16 @@ def write_tensors(tensors: Sequence[Tensor], is_written: np.ndarray, file: Path)
             shard, offset = local(tensors[number].detach()).cpu(), stream.tell()
             if shard.untyped_storage().nbytes() != shard.nbytes or not shard.is_contiguous():
                 shard = shard.clone(memory_format=torch.contiguous_format)
-            try:
-                torch.save(shard, stream)
-            except RuntimeError as error:
-                # torch.save answers a failed write with an error of its own, about a file position.
-                raise (
-                    error.__context__ if isinstance(error.__context__, OSError) else error
-                ) from None
+            save_tensor(shard, stream)
             places[number] = offset, stream.tell() - offset
         stream.flush()
         os.fsync(stream.fileno())
     return places
+
+
+def save_tensor(tensor: Tensor, stream: BinaryIO) -> None:
+    try:
+        torch.save(tensor, stream)
+    except RuntimeError as error:
+        # torch.save answers a failed write with an error of its own, about a file position.
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None

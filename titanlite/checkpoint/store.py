@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 STATE = "state.json"
 CHECKSUMS = "checksums.json"
+KEPT = "kept_for_good"
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -160,10 +161,21 @@ def _is_of_run(checkpoint: Path, run_id: str) -> bool:
         return is_ours(checkpoint)
 
 
-def purge(folder: Path, keep: int, run_id: str) -> None:
-    """Delete all but the run's newest `keep`. Each is renamed first, so a kill leaves no half."""
-    saved = [folder / f"step-{step}" for step in saved_steps(folder)]
-    old = [checkpoint for checkpoint in saved if _is_of_run(checkpoint, run_id)][:-keep]
+def _was_saved_for_good(checkpoint: Path) -> bool:
+    try:
+        return bool(read_json(checkpoint / STATE).get(KEPT))
+    except UserError:
+        return False
+
+
+def purge(folder: Path, keep: int, run_id: str, is_kept: Callable[[int], bool]) -> None:
+    """Delete all but the run's newest `keep`, and those that are kept for good, now or when saved.
+
+    Each is renamed first, so a kill leaves no half.
+    """
+    saved = {step: folder / f"step-{step}" for step in saved_steps(folder)}
+    steps = [step for step in saved if _is_of_run(saved[step], run_id)][:-keep]
+    old = [saved[step] for step in steps if not (is_kept(step) or _was_saved_for_good(saved[step]))]
     for checkpoint in (*folder.glob(".step-*.purged"), *old):
         try:
             if checkpoint.is_symlink():

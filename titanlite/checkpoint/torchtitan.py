@@ -9,6 +9,7 @@ from torch import Tensor
 
 from titanlite.checkpoint.convert import Tensors
 from titanlite.checkpoint.dcp import DcpTensors
+from titanlite.checkpoint.mtp_layers import with_layers
 from titanlite.checkpoint.weights import BALANCING_BIAS, HEAD, HuggingFace, WeightSource
 from titanlite.errors import UserError
 from titanlite.models.family import Family, Rule, find_rule
@@ -67,7 +68,7 @@ class TorchtitanDcp(WeightSource):
     """What torch.distributed.checkpoint wrote for it, read as the model that is expected."""
 
     def __init__(self, path: Path, family: Family, config: ModelConfig) -> None:
-        super().__init__(path, family.name, config)
+        super().__init__(path, family.name, with_layers(config, 0))
         self.tensors = DcpTensors(path)
         self.prefix = "" if "norm.weight" in self.tensors.shapes else "model."
         self.release = _release_by_names(self.tensors)

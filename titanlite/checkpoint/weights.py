@@ -18,6 +18,7 @@ from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, the
 from titanlite.checkpoint.dcp import DcpTensors
 from titanlite.checkpoint.hf_files import HfTensors
 from titanlite.checkpoint.safetensor_files import SHARDED
+from titanlite.data import timeline
 from titanlite.errors import UserError
 from titanlite.files import sha256
 from titanlite.models import FAMILIES, make_model_config, read_hf_config
@@ -43,7 +44,7 @@ class WeightSource:
 
     tensors: Tensors
     seq_len: int | None = None
-    """The sequence length that the model was trained on, if that is known."""
+    """The longest rows that the model was trained on, if that is known."""
     seed = 0
     """The seed of the run, for buffers that are not saved."""
     was_adapted = False
@@ -169,7 +170,11 @@ class Checkpoint(WeightSource):
             advice = plugins.advice(path / store.STATE, parts)
             raise UserError(f"{path}: {' '.join(missing)}{advice}")
         self.tensors = DcpTensors(path)
-        self.seq_len = self.state["data"]["training.seq_len"]
+        stretches = self.state.get(timeline.STATE_KEY, {}).get("stretches", [])
+        lengths = [each["seq_len"] for each in stretches] or [
+            self.state["data"]["training.seq_len"]
+        ]
+        self.seq_len = max(lengths)
         self.seed = self.state["data"]["debug.seed"]
 
     @property

@@ -101,3 +101,11 @@ def coerce(value: Any, annotation: Any, from_flag: bool) -> Any:
     if kind is int and isinstance(value, float) and value.is_integer():
         return int(value)
     return value
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Word the differences between two flat tables. It is empty if there are none."""
+    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    return ", ".join(
+        f"{key} was {before.get(key, 'unset')} and is {now.get(key, 'unset')}" for key in changed
+    )

@@ -93,7 +93,14 @@ def _read_settings(
     file = _config_file(bare, pairs)
     written = [(normalise(key), value) for key, value in keys.flatten(_read_toml(file)).items()]
     flagged = [(key, text) for key, text in pairs if key != PLUGIN_FLAG]
-    settings = _settings(written, str(file), problems) | _settings(flagged, FLAGS, problems)
+    settings, of_flags = (
+        _settings(written, str(file), problems),
+        _settings(flagged, FLAGS, problems),
+    )
+    for pair in rules.IN_TOKENS.items():  # A flag replaces the file's length, in either unit.
+        if any(key in of_flags and of_flags[key].value is not None for key in pair):
+            settings = {key: setting for key, setting in settings.items() if key not in pair}
+    settings |= of_flags
     if added := [text for key, text in pairs if key == PLUGIN_FLAG and text]:
         listed = settings.get("job.plugins", Setting(None, FLAGS, "job.plugins"))
         if listed.value is None or isinstance(listed.value, list):

@@ -5,12 +5,18 @@ from collections.abc import Iterator, Sequence
 
 from titanlite import plugins
 from titanlite.config import keys
-from titanlite.config.schema import Config
+from titanlite.config.schema import Config, Training
 from titanlite.errors import UserError, refuse_address, refuse_unknown_home
 
 CONVERTERS = [
     f"quantize.{part}.{kind}" for part in ("linear", "grouped_mm") for kind in ("float8", "mx")
 ]
+IN_TOKENS = {
+    "training.steps": "training.tokens",
+    "lr_scheduler.warmup_steps": "lr_scheduler.warmup_tokens",
+    "lr_scheduler.decay_ratio": "lr_scheduler.decay_tokens",
+}
+"""Each length, and the key that gives it in tokens instead."""
 ADAMS = ("AdamW", "Adam")
 PATHS = [
     *("job.dump_folder", "job.save_config_file", "model.flavor", "model.hf_assets_path"),
@@ -63,6 +69,12 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "training.sources and training.dataset_path both name the data. Remove one."
     if any(not source.dataset and not source.dataset_path for source in training.sources):
         yield "each entry of training.sources needs a dataset or a dataset_path."
+    if training.sources and not any(source.weight for source in training.sources):
+        yield "every weight in training.sources is 0. Raise one."
+    yield from _problems_of_phases(training)
+    for key, in_tokens in IN_TOKENS.items():
+        if flat[in_tokens] and flat[key] != keys.defaults()[key]:
+            yield f"{key} and {in_tokens} give the same length. Remove one."
     held_out = validation.enable and validation.dataset == "holdout" and not validation.dataset_path
     if held_out and not training.holdout:
         yield 'validation.dataset = "holdout" needs training.holdout. Set that to 0.01, say.'
@@ -97,6 +109,21 @@ def conflicts(config: Config) -> Iterator[str]:
             f"profiling.profile_freq = {profiling.profile_freq} is less than profiler_warmup + "
             f"profiler_active. Make it at least {cycle}."
         )
+
+
+def _problems_of_phases(training: Training) -> Iterator[str]:
+    sources = len(training.sources) or 1
+    for number, phase in enumerate(training.phases, 1):
+        entry = f"entry {number} of training.phases"
+        if (phase.start_step is None) == (phase.start_tokens is None):
+            yield f"{entry} needs either a start_step or start_tokens."
+        if phase.weights is not None and len(phase.weights) != sources:
+            yield (
+                f"{entry} has {len(phase.weights)} weight(s), and there are {sources} source(s). "
+                "Give one for each of training.sources, which may be 0."
+            )
+        elif phase.weights and not any(phase.weights):
+            yield f"every weight in {entry} is 0. Raise one."
 
 
 def _obstacles_to_invariance(config: Config) -> Iterator[str]:

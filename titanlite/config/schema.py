@@ -27,6 +27,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 PositiveOrAuto = Annotated[int, Field(ge=-1)]
 RowLength = Annotated[int, Field(gt=0, le=2**27)]
+_Whole = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
+Tokens = Annotated[int, Field(gt=0, le=10**21), _Whole]
 Seconds = Annotated[int, Field(gt=0, le=10**9)]
 Converter = Literal[
     "quantize.linear.float8",
@@ -144,10 +146,14 @@ class LrScheduler(Section):
     """The schedule that the keys below describe, or a plug-in's."""
     warmup_steps: NonNegativeInt = 200
     """Steps of linear warm-up."""
+    warmup_tokens: Tokens | None = None
+    """The same length in tokens, in place of warmup_steps."""
     total_steps: PositiveInt | None = None
     """The schedule's length. Unset means training.steps."""
     decay_ratio: Fraction | None = None
     """The share of the schedule that decays. Unset decays from the end of the warm-up."""
+    decay_tokens: Tokens | None = None
+    """In place of decay_ratio: the schedule's last tokens, over which it decays."""
     decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
     """The shape of the decay."""
     min_lr_factor: Fraction = 0.0
@@ -156,15 +162,26 @@ class LrScheduler(Section):
 
 InputFormat = Literal["text", "jsonl", "csv", "tsv", "raw_tsv", "by_name"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "uint64"]
+ExampleFields = Annotated[Names, Field(max_length=2)]
 
 
 class Source(Section):
     dataset: str | None = None
     dataset_path: str | None = None
-    weight: PositiveFloat = 1.0
+    weight: NonNegativeFloat = 1.0
     text_field: str | None = None
     input_format: InputFormat | None = None
     token_dtype: TokenDtype | None = None
+    example_fields: ExampleFields | None = None
+
+
+class PhaseConfig(Section):
+    start_step: PositiveInt | None = None
+    start_tokens: Tokens | None = None
+    global_batch_size: PositiveInt | None = None
+    local_batch_size: PositiveInt | None = None
+    seq_len: RowLength | None = None
+    weights: list[NonNegativeFloat] | None = None
 
 
 class Training(Section):
@@ -175,9 +192,18 @@ class Training(Section):
     """Text files, a folder, a glob, prepared shards or token files, read in place of `dataset`."""
     sources: list[Source] = []
     """A weighted mix, in place of both. Each entry has a `dataset` or a `dataset_path`, a `weight`,
-    and optionally its own `text_field`, `input_format` and `token_dtype`."""
+    and optionally its own `text_field`, `input_format`, `token_dtype` and `example_fields`."""
+    phases: list[PhaseConfig] = []
+    """Changes during the run. Each entry has a `start_step` or `start_tokens`, and any of
+    `global_batch_size`, `local_batch_size`, `seq_len` and `weights`, which has a number for each
+    source. What it leaves out stays as it was."""
     text_field: str = "text"
     """The field of a JSON record, or the column of a table, that holds the text."""
+    example_fields: ExampleFields | None = None
+    """Train on answers alone: the field with chat messages, or those with the prompt and the
+    completion. Unset, they are "messages", or "prompt" and "completion", in records with no text."""
+    pack_examples: bool | None = None
+    """Put several such examples in a row. Unset, they are packed if the model masks documents."""
     input_format: InputFormat | None = None
     """How files of text are read. Unset, each file's content and name decide."""
     token_dtype: TokenDtype | None = None
@@ -198,6 +224,8 @@ class Training(Section):
     """Tokens in a row."""
     steps: Annotated[int, Field(gt=0, le=10**15)] = 10000
     """The step to train up to."""
+    tokens: Tokens | None = None
+    """In place of steps: train up to the step that reaches this many tokens."""
     max_norm: PositiveFloat = 1.0
     """Gradients are clipped to this global norm."""
     z_loss_coeff: NonNegativeFloat = 0.0
@@ -366,6 +394,8 @@ class CheckpointConfig(Section):
     """Steps between saves. The last step is always saved."""
     keep_latest_k: NonNegativeInt = 10
     """How many to keep. 0 keeps all."""
+    keep_every: PositiveInt | None = None
+    """Also save at multiples of this many steps, and before each phase. Those are never deleted."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     """Copy the state to host memory, plain or pinned, and write it while training goes on."""
     enable_first_step_checkpoint: bool = False

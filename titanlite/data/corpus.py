@@ -1,98 +1,54 @@
-"""The training data as numbered rows. Row g is a pure function of the data, the seed and g."""
+"""The training data as numbered rows.
+
+Row g is a pure function of the data, the seed, the run's timeline and g.
+"""
 
 import hashlib
-import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from titanlite import plugins
 from titanlite.config.schema import Config, Source, Training
+from titanlite.data.examples import Examples
 from titanlite.data.formats import ReadOptions
-from titanlite.data.mix import SourceMix
-from titanlite.data.order import shuffled
-from titanlite.data.plugin_source import PluginSource
-from titanlite.data.sources import Opened, Opener
-from titanlite.errors import UserError
-
-
-class TokenSource:
-    """One source's rows, in a new order each epoch.
-
-    The first epoch takes the parts in turn and shuffles within each, so that fetching another part
-    changes no earlier row. Later epochs, which need every part, shuffle across them.
-    """
-
-    def __init__(self, opened: Opened, config: Training, needed: int, key: str) -> None:
-        self.opened, self.seq_len, self.key = opened, config.seq_len, key
-        first = next(opened.parts)
-        kept = len(first) - math.ceil(len(first) * config.holdout)
-        self.parts, self.holdout = [first[:kept]], first[kept:]
-        self.identity = {"content": opened.fingerprint, "held_out": len(self.holdout)}
-        sizes = [0, self.parts[0].rows(self.seq_len)]
-        while sum(sizes) < needed and len(self.parts) < opened.part_count:
-            self.parts.append(next(opened.parts))
-            sizes.append(self.parts[-1].rows(self.seq_len))
-        self.starts = np.cumsum(sizes)
-        self.size = int(self.starts[-1])
-        if needed and not self.size:
-            raise UserError(
-                f"{opened.name} has {kept:,} tokens to train on, fewer than one row of "
-                f"{self.seq_len + 1:,}. Add text, or lower training.seq_len."
-            )
-
-    def read(self, ordinals: np.ndarray) -> np.ndarray:
-        """Return the rows at these positions in the source's shuffled, repeating order."""
-        epochs, index = np.divmod(ordinals, self.size)
-        assert len(self.parts) == self.opened.part_count or not epochs.any(), "not fetched"
-        # A block is the range that is shuffled: one part in the first epoch, and then all (-1).
-        blocks = np.where(epochs == 0, self._part_of(index), -1)
-        for epoch, block in set(zip(epochs.tolist(), blocks.tolist(), strict=True)):
-            if epoch == 0:
-                start, stop = int(self.starts[block]), int(self.starts[block + 1])
-            else:
-                start, stop = 0, self.size
-            in_block = (epochs == epoch) & (blocks == block)
-            key = f"{self.key}/{epoch}/{block}"
-            index[in_block] = start + shuffled(index[in_block] - start, stop - start, key)
-        rows = np.empty((len(index), self.seq_len + 1), np.int64)
-        parts = self._part_of(index).tolist()
-        for row, number, part in zip(rows, index.tolist(), parts, strict=True):
-            self.parts[part].read((number - int(self.starts[part])) * self.seq_len, row)
-        return rows
-
-    def describe(self, needed: int, share: str) -> str:
-        fetched, parts = len(self.parts), self.opened.part_count
-        epochs = needed / max(1, self.size) * fetched / parts
-        tokens = f"{self.opened.name}: {sum(map(len, self.parts)):,} tokens"
-        how = f". Read {self.opened.read_as}"
-        if fetched < parts:
-            return f"{tokens} in {fetched} of {parts} files{share}, about {epochs:.3g} epochs{how}"
-        return f"{tokens}{share}, {epochs:.3g} epochs{how}"
-
-    def _part_of(self, index: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts, index, side="right") - 1
+from titanlite.data.mix import quotas
+from titanlite.data.plugin_source import PluginRows, PluginSource
+from titanlite.data.positions import SourcePositions
+from titanlite.data.sources import Opener
+from titanlite.data.timeline import Stretch
+from titanlite.data.token_source import ShuffledRows, TokenSource
 
 
 class Corpus:
-    def __init__(self, config: Config, opener: Opener, rows: int) -> None:
-        """Open the sources, fetching enough of each for the first `rows` rows."""
-        training = config.training
-        default = Source(dataset=training.dataset, dataset_path=training.dataset_path)
-        sources = training.sources or [default]
-        self.seq_len = training.seq_len
-        self.mix = SourceMix([source.weight for source in sources])
-        self.needed = self.mix.counts(rows)
-        self.sources = [
-            _open(source, config, opener, needed, key=f"{config.debug.seed}/{number}")
-            for number, (source, needed) in enumerate(zip(sources, self.needed, strict=True))
-        ]
+    def __init__(self, config: Config, opener: Opener) -> None:
+        """Open the first part of each source. Call `follow` before reading."""
+        self.seed, listed = config.debug.seed, sources_of(config.training)
+        self.quotas = quotas([source.weight for source in listed])
+        self.sources = [_open(source, config, opener) for source in listed]
+
+    def follow(self, stretches: Sequence[Stretch], slots: Sequence[int], last_row: int) -> None:
+        """Fetch enough for the rows before `last_row`.
+
+        A source's slot is its place in the stretches' quotas, and decides its shuffle. It keeps that
+        in a branch, which may list the sources otherwise.
+        """
+        count = max(*(len(each.quotas) for each in stretches), max(slots) + 1)
+        self.positions, self.slots, self.last_row = (
+            SourcePositions(stretches, count),
+            slots,
+            last_row,
+        )
+        self.readers = {
+            slot: self._readers(source, slot)
+            for source, slot in zip(self.sources, slots, strict=True)
+        }
 
     @property
     def identity(self) -> list[dict[str, object]]:
-        pairs = zip(self.sources, self.mix.quotas.tolist(), strict=True)
         return [
             {"content": s.identity["content"], "quota": quota, "held_out": s.identity["held_out"]}
-            for s, quota in pairs
+            for s, quota in zip(self.sources, self.quotas, strict=True)
         ]
 
     @property
@@ -100,30 +56,80 @@ class Corpus:
         return hashlib.sha256(repr(self.identity).encode()).hexdigest()[:16]
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """Return the rows with these numbers, as [len(numbers), seq_len + 1] token ids."""
-        sources, ordinals = self.mix.locate(numbers)
-        rows = np.empty((len(numbers), self.seq_len + 1), np.int64)
-        for source in set(sources.tolist()):
-            rows[sources == source] = self.sources[source].read(ordinals[sources == source])
+        """Return these rows of one step, as [len(numbers), seq_len + 1] token ids and marks."""
+        seq_len = self.positions.span_of(int(numbers[0])).seq_len
+        slots, ordinals = self.positions.locate(numbers)
+        rows = np.empty((len(numbers), seq_len + 1), np.int64)
+        for slot in set(slots.tolist()):
+            rows[slots == slot] = self.readers[slot][seq_len].read(ordinals[slots == slot])
         return rows
 
-    def describe(self) -> list[str]:
-        is_mix, shares = len(self.sources) > 1, self.mix.quotas / self.mix.quotas.sum()
+    def has_loss_masks(self, row: int) -> bool:
+        """Whether a source of examples has a share of the mix at that row."""
+        shares = self.positions.span_of(row).mix.quotas[self.slots]
+        return any(s.has_loss_masks and n for s, n in zip(self.sources, shares, strict=True))
+
+    def epochs(self, rows: int) -> list[float | None]:
+        """Return how often the first `rows` rows go through each source. A plug-in's has no end."""
+        taken = self.positions.taken(rows)
         return [
-            source.describe(needed, f", {share:.3%} of rows" if is_mix else "")
-            for source, needed, share in zip(self.sources, self.needed, shares, strict=True)
+            sum(
+                reader.epochs(taken[seq_len][slot])
+                for seq_len, reader in self.readers[slot].items()
+                if isinstance(reader, ShuffledRows) and seq_len in taken
+            )
+            if isinstance(source, TokenSource)
+            else None
+            for source, slot in zip(self.sources, self.slots, strict=True)
         ]
 
+    def describe(self) -> Iterator[str]:
+        given = np.sum(list(self.positions.taken(self.last_row).values()), 0)
+        shares = self.positions.spans[0].mix.quotas if len(self.positions.spans) == 1 else given
+        for source, slot, epochs in zip(
+            self.sources, self.slots, self.epochs(self.last_row), strict=True
+        ):
+            share = f", {shares[slot] / shares.sum():.3%} of rows" if len(self.sources) > 1 else ""
+            if isinstance(source, PluginSource):
+                yield f"{source.name}: {given[slot]:,} rows from a plug-in{share}"
+                continue
+            yield source.describe(share, epochs or 0.0)
+            for seq_len, reader in self.readers[slot].items():
+                first = (
+                    reader.parts[0] if isinstance(reader, ShuffledRows) and reader.parts else None
+                )
+                if isinstance(first, Examples):
+                    yield f"{source.name}: {first.describe(seq_len)}"
 
-def _open(
-    source: Source, config: Config, opener: Opener, needed: int, key: str
-) -> TokenSource | PluginSource:
+    def _readers(
+        self, source: TokenSource | PluginSource, slot: int
+    ) -> dict[int, ShuffledRows | PluginRows]:
+        needed = self.positions.taken(self.last_row)
+        if isinstance(source, PluginSource):
+            return {seq_len: source.rows(seq_len) for seq_len in needed if needed[seq_len][slot]}
+        readers: dict[int, ShuffledRows] = {}
+        for _, seq_len, _, before in self.positions.spans:
+            if seq_len in needed and seq_len not in readers:
+                key = f"{self.seed}/{slot}" + (f"/rows of {seq_len}" if readers else "")
+                # A new length starts with the files that no other has begun.
+                unread = [each.next_unread_part(before[n][slot]) for n, each in readers.items()]
+                first = max(unread, default=0) % source.opened.part_count
+                readers[seq_len] = ShuffledRows(source, seq_len, first, needed[seq_len][slot], key)
+        return dict(readers)
+
+
+def sources_of(training: Training) -> list[Source]:
+    return training.sources or [
+        Source(dataset=training.dataset, dataset_path=training.dataset_path)
+    ]
+
+
+def _open(source: Source, config: Config, opener: Opener) -> TokenSource | PluginSource:
     training, name = config.training, source.dataset or ""
-    if not source.dataset_path and (build := plugins.SOURCES.get(name.lower())):
-        row = build(config, opener.tokenizer)
-        return PluginSource(name, row, training.seq_len, opener.vocab_size)
+    if not source.dataset_path and name.lower() in plugins.SOURCES:
+        return PluginSource(name, config, opener)
     opened = opener.open(name, source.dataset_path, read_options(training, source))
-    return TokenSource(opened, training, needed, key)
+    return TokenSource(opened, training.holdout)
 
 
 def read_options(training: Training, source: Source) -> ReadOptions:
@@ -132,4 +138,6 @@ def read_options(training: Training, source: Source) -> ReadOptions:
         training.skip_bad_lines,
         source.input_format or training.input_format,
         source.token_dtype or training.token_dtype,
+        tuple(source.example_fields or training.example_fields or ()),
+        bool(training.pack_examples),
     )

@@ -60,6 +60,9 @@ class ReadOptions:
     skip_bad_lines: bool = False
     format: str | None = None
     token_dtype: str | None = None
+    example_fields: tuple[str, ...] = ()
+    """If there are none, the files' first record says whether they hold examples."""
+    packs: bool = False
 
     @property
     def of_text(self) -> tuple[object, ...]:

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 from torchdata import nodes
 
+from titanlite.data.marks import ID_BITS, STARTS, UNCOUNTED
+
 STEPS_AHEAD = 2
+IGNORE = -100
 
 
 class Microbatch(NamedTuple):
@@ -41,15 +44,16 @@ class Batch(NamedTuple):
 def to_microbatch(rows: np.ndarray, eos: int | None) -> Microbatch:
     """Split rows of seq_len + 1 tokens into inputs and labels.
 
-    If `eos` is given, a new document starts after each such token.
+    If `eos` is given, a new document starts after each such token, or with each example.
     """
-    inputs = rows[:, :-1]
-    tokens = torch.from_numpy(inputs.astype(np.int64))
-    labels = torch.from_numpy(rows[:, 1:].astype(np.int64))
+    inputs, targets = rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
+    tokens = torch.from_numpy(inputs & ID_BITS)
+    labels = torch.from_numpy(np.where(targets & UNCOUNTED, IGNORE, targets))
     if eos is None:
         return Microbatch(tokens, labels)
     is_start = np.ones(tokens.shape, dtype=bool)
-    is_start[:, 1:] = inputs[:, :-1] == eos
+    has_examples = inputs[:, :1] & STARTS
+    is_start[:, 1:] = np.where(has_examples, inputs[:, 1:] & STARTS, inputs[:, :-1] == eos)
     offsets = np.append(np.flatnonzero(is_start), is_start.size)
     positions = np.arange(is_start.size) - np.repeat(offsets[:-1], np.diff(offsets))
     documents = torch.from_numpy(offsets.astype(np.int32))

@@ -21,17 +21,19 @@ def quotas(weights: Sequence[float]) -> list[int]:
     by_remainder = sorted(range(len(shares)), key=lambda i: counts[i] - shares[i] * period)
     for index in by_remainder[: period - sum(counts)]:
         counts[index] += 1
-    if 0 in counts:
+    if starved := [
+        weight for weight, count in zip(weights, counts, strict=True) if weight and not count
+    ]:
         raise UserError(
-            f"the weight {weights[counts.index(0)]} in training.sources is under 1 in {MAX_PERIOD:,} "
-            "of the total, so it would get no row. Raise it, or remove the source."
+            f"the weight {starved[0]} of a source is under 1 in {MAX_PERIOD:,} "
+            "of the total, so it would get no row. Raise it, or set it to 0."
         )
     return counts
 
 
 class SourceMix:
-    def __init__(self, weights: Sequence[float]) -> None:
-        self.quotas = np.array(quotas(weights))
+    def __init__(self, rows_per_period: Sequence[int]) -> None:
+        self.quotas = np.array(rows_per_period)
         self.sources, self.ordinals = _pattern(self.quotas.tolist())
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +56,7 @@ def _pattern(quotas: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """
     period = sum(quotas)
     given = [0] * len(quotas)
-    waiting = [(0, source) for source in range(len(quotas))]
+    waiting = [(0, source) for source in range(len(quotas)) if quotas[source]]
     ready: list[tuple[int, int]] = []
     pattern = []
     for place in range(period):

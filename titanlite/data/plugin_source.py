@@ -2,28 +2,47 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from titanlite import plugins
+from titanlite.config import keys
+from titanlite.config.schema import Config
+from titanlite.data.sources import Opener
 from titanlite.errors import UserError
 
 FINGERPRINT_ROWS = 8
 
 
 class PluginSource:
-    def __init__(
-        self, name: str, row: Callable[[int], Sequence[int]], seq_len: int, vocab_size: int
-    ) -> None:
-        self.name, self.row, self.seq_len, self.vocab_size = name, row, seq_len, vocab_size
+    has_loss_masks = False
+
+    def __init__(self, name: str, config: Config, opener: Opener) -> None:
+        self.name, self.config, self.opener = name, config, opener
+        self.built: dict[int, PluginRows] = {}
         # The first rows stand for all, so that a resume notices when the source has changed.
-        first = self.read(np.arange(FINGERPRINT_ROWS))
+        first = self.rows(config.training.seq_len).read(np.arange(FINGERPRINT_ROWS))
         self.identity = {"content": hashlib.sha256(first.tobytes()).hexdigest()[:16], "held_out": 0}
+
+    def rows(self, seq_len: int) -> "PluginRows":
+        """The plug-in builds its function once for each row length."""
+        if seq_len not in self.built:
+            config = keys.updated(self.config, {"training.seq_len": seq_len})
+            row = plugins.SOURCES[self.name.lower()](config, self.opener.tokenizer)
+            self.built[seq_len] = PluginRows(self.name, row, seq_len, self.opener.vocab_size)
+        return self.built[seq_len]
+
+
+@dataclass(frozen=True)
+class PluginRows:
+    name: str
+    row: Callable[[int], Sequence[int]]
+    seq_len: int
+    vocab_size: int
 
     def read(self, ordinals: np.ndarray) -> np.ndarray:
         return np.stack([self._checked(number) for number in ordinals.tolist()])
-
-    def describe(self, needed: int, share: str) -> str:
-        return f"{self.name}: {needed:,} rows from a plug-in{share}"
 
     def _checked(self, number: int) -> np.ndarray:
         row = np.asarray(self.row(number))

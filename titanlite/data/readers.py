@@ -1,13 +1,14 @@
 """Reads text files of every format as a stream of documents, in bounded memory."""
 
 import codecs
+import dataclasses
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from titanlite.data import formats, tables
 from titanlite.data.formats import FORMAT_KEY, ReadOptions
@@ -21,6 +22,7 @@ SPANS_LINES = re.compile(rb"\s*(\[|\{\s*\n)")
 SURELY_SPANS_LINES = re.compile(rb'\s*(\[\s*\{|\{\s*\n\s*")')
 """In JSONL, any other opening bracket is a bad first line, which can be skipped."""
 HOLE = "\0" * 8
+Item = TypeVar("Item")
 
 
 class Text(NamedTuple):
@@ -36,7 +38,54 @@ class Skipped(NamedTuple):
 
 def read_documents(file: Path, options: ReadOptions) -> Iterator[Text | Skipped]:
     """Yield the file's documents. Empty ones are dropped."""
-    reader = _Reader(file, options)
+    return _explained(_Reader(file, options))
+
+
+def read_records(
+    file: Path,
+    options: ReadOptions,
+    fields: Sequence[str],
+    optional: Sequence[str],
+    convert: Callable[[dict[str, Any]], Item],
+) -> Iterator[Item | Skipped]:
+    """Yield each record, converted. It has `fields`, and those of `optional` that the file has."""
+    first = _RecordReader(file, dataclasses.replace(options, field=fields[0]))
+    if first.kind.format == "text":
+        raise UserError(
+            f"{file} is plain text, and has no field {fields[0]!r}. Set example_fields only on the "
+            "entries of training.sources that hold examples."
+        )
+    readers = [first]
+    if first.kind.format != "json":  # A table is read a column at a time.
+        others = [*fields[1:], *(name for name in optional if has_fields(file, options, [name]))]
+        readers += [_RecordReader(file, dataclasses.replace(options, field=n)) for n in others]
+    for parts in zip(*map(_explained, readers), strict=True):
+        if skipped := [part for part in parts if isinstance(part, Skipped)]:
+            yield skipped[0]
+            continue
+        try:
+            yield convert({name: value for part in parts for name, value in part.items()})
+        except BadRecord as why:
+            yield first.bad(why)
+
+
+def has_fields(file: Path, options: ReadOptions, fields: Sequence[str]) -> bool:
+    """Whether the first good record has them. Any fault is left for the reading to report."""
+    try:
+        for field in fields:
+            reader = _RecordReader(
+                file, dataclasses.replace(options, field=field, skip_bad_lines=True)
+            )
+            if reader.kind.format == "text":
+                return False
+            records = (each for each in _explained(reader) if isinstance(each, dict))
+            tables.find_field(next(records, {}), field)
+    except (UserError, BadRecord):
+        return False
+    return True
+
+
+def _explained(reader: "_Reader") -> Iterator[Any]:
     try:
         yield from reader.documents()
     except formats.READ_ERRORS as error:
@@ -45,8 +94,8 @@ def read_documents(file: Path, options: ReadOptions) -> Iterator[Text | Skipped]
         if not reader.kind.is_guessed:
             raise
         raise UserError(
-            f"{error}\nIts content suggested reading {reader.kind.describe(options.field)}. If it "
-            f'is plain text, set {FORMAT_KEY} to "text".'
+            f"{error}\nIts content suggested reading {reader.kind.describe(reader.options.field)}. "
+            f'If it is plain text, set {FORMAT_KEY} to "text".'
         ) from None
 
 
@@ -100,11 +149,11 @@ class _Reader:
 
     def _cell(self, value: Any) -> Iterator[Text | Skipped]:
         if isinstance(value, BadRecord):
-            yield self._bad(value)
+            yield self.bad(value)
         else:
             yield from self._record({self.options.field: value})
 
-    def _bad(self, why: object) -> Skipped:
+    def bad(self, why: object) -> Skipped:
         if not self.options.skip_bad_lines:
             raise UserError(
                 f"{self.where()}: {why}. Fix it, or skip such lines with --skip-bad-lines "
@@ -122,9 +171,9 @@ class _Reader:
             if not text.isascii():
                 text.encode()
         except BadRecord as why:
-            yield self._bad(why)
+            yield self.bad(why)
         except UnicodeEncodeError:
-            yield self._bad("the text has half of a surrogate pair")
+            yield self.bad("the text has half of a surrogate pair")
         else:
             if text and not text.isspace():
                 yield Text(text)
@@ -132,7 +181,7 @@ class _Reader:
     def _lines(self, stream: BinaryIO) -> Iterator[Text | Skipped]:
         while line := stream.readline(MAX_RECORD_BYTES + 1):
             if len(line) > MAX_RECORD_BYTES:
-                yield self._bad(
+                yield self.bad(
                     f"the line is over {MAX_RECORD_BYTES >> 20} MiB (a .txt file has no limit)"
                 )
                 while line and not line.endswith(b"\n"):
@@ -141,10 +190,10 @@ class _Reader:
                 try:
                     record = json.loads(line.decode())
                 except UnicodeDecodeError:
-                    yield self._bad("this is not UTF-8")
+                    yield self.bad("this is not UTF-8")
                 except (ValueError, RecursionError) as error:
                     reason = getattr(error, "msg", "too deep or too long")
-                    yield self._bad(f"not valid JSON ({reason})")
+                    yield self.bad(f"not valid JSON ({reason})")
                 else:
                     yield from self._record(record)
             self.line += 1
@@ -214,3 +263,11 @@ class _Reader:
             yield from self._record(record)
             self.line += text.count("\n", at, end)
             at = end
+
+
+class _RecordReader(_Reader):
+    """Yields the records themselves."""
+
+    def _record(self, record: Any) -> Iterator[Any]:
+        is_object = isinstance(record, dict)
+        yield record if is_object else self.bad(f"expected an object with {self.options.field!r}")

@@ -15,8 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from titanlite import plugins
-from titanlite.data import identity, manifest
+from titanlite.data import example_files, identity, manifest
 from titanlite.data.cache_entry import open_entry
+from titanlite.data.example_tokens import ExampleEncoder
+from titanlite.data.examples import Examples
 from titanlite.data.formats import BY_NAME, ReadOptions, identify, named_format
 from titanlite.data.hub_dataset import HubDataset
 from titanlite.data.identity import TokenHash, digest
@@ -47,7 +49,7 @@ class Opened:
     read_as: str
     fingerprint: str
     first_release_fingerprint: Callable[[], str]
-    parts: Iterator[Stream]
+    parts: Iterator[Stream | Examples]
     """Local data is one part. Each file of a Hub dataset is a part, fetched when it is asked for."""
     part_count: int = 1
     hash: TokenHash | None = None
@@ -55,7 +57,7 @@ class Opened:
 
 
 class Local(NamedTuple):
-    stream: Stream
+    stream: Stream | Examples
     read_as: str
     checksums: list[str]
     """Those of prepared shards."""
@@ -114,12 +116,14 @@ class Opener:
         is_cached = (self.cache / name / MANIFEST).exists()
         if not is_cached and identify(files[0], options).format == "tokens":
             return self._in_place(files, options)
+        self.options_used["input_format"] = True
+        if fields := self._example_fields(name, lambda: files[0], options):
+            return self._examples(name, lambda: files, fields, options)
 
         def fetch() -> list[Path]:
             log.info("Tokenizing %s into %s.", ", ".join(inputs), self._cached(name))
             return files
 
-        self.options_used["input_format"] = True
         return open_entry(self.cache / name, fetch, self.tokenizer, options, self._shards)
 
     def warn_of_idle_options(self) -> None:
@@ -130,16 +134,52 @@ class Opener:
         for key, value in ("input_format", options.format), ("token_dtype", options.token_dtype):
             if value not in (None, BY_NAME):
                 self.options_used.setdefault(key, False)
+        if options.example_fields:
+            self.options_used.setdefault("example_fields", False)
+
+    def _example_fields(
+        self, name: str, first_file: Callable[[], Path], options: ReadOptions
+    ) -> example_files.Fields:
+        """Return none for text. `name` is the files' entry as text. A cached answer reads no file."""
+        if options.example_fields or (self.cache / name / MANIFEST).exists():
+            return options.example_fields
+        for fields in example_files.USUAL_FIELDS:
+            if example_files.is_whole(self.cache / self._entry(name, fields, is_named=False)):
+                return fields
+        return example_files.find_fields(first_file(), options)
+
+    def _entry(self, name: str, fields: example_files.Fields, is_named: bool) -> str:
+        """Files that hold text too are examples only to a job that names their fields."""
+        return example_files.entry_name(f"{name}/{is_named}", self.tokenizer, fields)
+
+    def _examples(
+        self,
+        name: str,
+        fetch: Callable[[], Sequence[Path]],
+        fields: example_files.Fields,
+        options: ReadOptions,
+    ) -> Local:
+        self.options_used["example_fields"] = True
+        folder = self._cached(self._entry(name, fields, bool(options.example_fields)))
+        if not example_files.is_whole(folder):
+            log.info("Tokenizing examples into %s.", folder)
+        encoder = ExampleEncoder(self.tokenizer, fields)
+        examples = example_files.open_examples(folder, fetch, encoder, options, self.vocab_size)
+        return Local(examples, f"the answers in {' and '.join(map(repr, fields))}", [])
 
     def _identified(self, name: str, local: Local) -> Opened:
-        stream, fingerprint = local.stream, identity.fingerprint(local.stream)
+        part = local.stream
+        stream = part.marked if isinstance(part, Examples) else part
+        fingerprint = identity.fingerprint(stream)
+        if isinstance(part, Examples):
+            fingerprint = digest(fingerprint, len(part.index), part.packs)
         is_sampled = len(stream) > identity.BLOCK_TOKENS
         return Opened(
             name,
             local.read_as,
             fingerprint,
             lambda: identity.first_release_fingerprint(stream, local.checksums),
-            iter([stream]),
+            iter([part]),
             hash=TokenHash(stream, fingerprint, self.cache) if is_sampled else None,
         )
 
@@ -162,15 +202,26 @@ class Opener:
             log.info("Fetching and tokenizing %s of %s.", file, dataset.repo)
             return [dataset.download(file)]
 
-        def parts() -> Iterator[Local]:
-            for file, blob in dataset.files.items():
-                folder = self._cached(digest(*settings, file, blob or dataset.revision))
-                download = functools.partial(fetch, file)
-                yield open_entry(folder, download, self.tokenizer, options, self._shards)
+        names = {
+            file: digest(*settings, file, blob or dataset.revision)
+            for file, blob in dataset.files.items()
+        }
+        first_file = next(iter(names))
+        fields = self._example_fields(
+            names[first_file], lambda: dataset.download(first_file), options
+        )
 
-        first = next(fetched := parts())
+        def part(file: str) -> Local:
+            download, folder = functools.partial(fetch, file), self._cached(names[file])
+            if fields:
+                return self._examples(names[file], download, fields, options)
+            return open_entry(folder, download, self.tokenizer, options, self._shards)
+
+        first = next(fetched := map(part, names))
         streams = (local.stream for local in itertools.chain([first], fetched))
         fingerprint = digest(*settings, dataset.files)
+        if fields:
+            fingerprint = digest(self._entry(fingerprint, fields, is_named=False), options.packs)
         read_as = f"revision {dataset.revision[:12]}, the first {first.read_as}"
         return Opened(name, read_as, fingerprint, lambda: fingerprint, streams, len(dataset.files))
 

@@ -4,6 +4,7 @@ import bisect
 import collections
 import copy
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -30,6 +31,19 @@ class Stream:
     def rows(self, seq_len: int) -> int:
         """Count the whole rows. A row's last token, which is only a label, also starts the next."""
         return max(0, len(self) - 1) // seq_len
+
+    def padded_rows(self, seq_len: int) -> int:
+        return math.ceil(max(0, len(self) - 1) / seq_len)
+
+    def split(self, share: float) -> tuple["Stream", "Stream"]:
+        """Part that share of the tokens from the end."""
+        kept = len(self) - math.ceil(len(self) * share)
+        return self[:kept], self[kept:]
+
+    def read_row(self, number: int, out: np.ndarray) -> None:
+        """A last row that is short fills only the start of `out`."""
+        start = number * (len(out) - 1)
+        self.read(start, out[: len(self) - start])
 
     def read(self, start: int, out: np.ndarray) -> None:
         for file, ids in self.runs(start, len(out)):

@@ -8,11 +8,12 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from titanlite.data import declared_tokens
+from titanlite.data.chat_template import ChatTemplate
 from titanlite.data.declared_tokens import CONFIG, MAP
 from titanlite.errors import UserError
 
@@ -38,6 +39,14 @@ USUAL_EOS = (
 )
 
 
+class Offsets(NamedTuple):
+    """Tokens, and the characters of a text that each one covers."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
 class Tokenizer:
     """A document is `bos` (if there is one that differs from `eos`), its text, then `eos`."""
 
@@ -46,9 +55,19 @@ class Tokenizer:
     eos: int
     specials: dict[str, int]
     """The tokens that no text gives."""
+    chat_template: ChatTemplate | None = None
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         raise NotImplementedError
+
+    def encode_with_offsets(self, text: str, with_specials: bool) -> Offsets:
+        """Only `with_specials`, as for a chat template's own text, can give special tokens."""
+        raise NotImplementedError
+
+    def named_tokens(self) -> dict[str, str]:
+        """Return the tokens that a chat template knows by name, such as `eos_token`."""
+        ends = {"bos_token": self.bos, "eos_token": self.eos}
+        return {name: self.decode([token]) for name, token in ends.items() if token is not None}
 
     def decode(self, ids: Sequence[int]) -> str:
         raise NotImplementedError

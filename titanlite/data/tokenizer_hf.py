@@ -1,5 +1,6 @@
 """Tokenizers that Hugging Face's library runs, with the tokens that their folder declares."""
 
+import functools
 import json
 import logging
 import re
@@ -14,7 +15,7 @@ from titanlite.config.load import read_text
 from titanlite.data import declared_tokens
 from titanlite.data.chat_template import read_chat_template
 from titanlite.data.declared_tokens import CONFIG, DECODER, MAP, Declared, read_optional
-from titanlite.data.tokenizer_base import Tokenizer, find_ends, required_eos
+from titanlite.data.tokenizer_base import Offsets, Tokenizer, find_ends, required_eos
 from titanlite.data.vocab_and_merges import VOCAB, as_tokenizer_json
 from titanlite.errors import UserError
 
@@ -43,7 +44,7 @@ class HuggingFace(Tokenizer):
             self._apply_prefix_space()
         self.vocab_size = max(self.inner.get_vocab().values(), default=0) + 1
         if template := read_chat_template(file.parent):
-            self.settings["chat_template"] = template
+            self.settings["chat_template"] = self.chat_template = template
         self.added = self._added_tokens()
         self.bos, eos = find_ends(self.settings, self.inner.token_to_id)
         if (
@@ -112,6 +113,24 @@ class HuggingFace(Tokenizer):
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         encoded = self.inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(each.ids, dtype=np.uint32) for each in encoded]
+
+    def encode_with_offsets(self, text: str, with_specials: bool) -> Offsets:
+        inner = self._with_specials if with_specials else self.inner
+        encoded = inner.encode(text, add_special_tokens=False)
+        starts, stops = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
+        return Offsets(np.array(encoded.ids, np.uint32), starts, stops)
+
+    @functools.cached_property
+    def _with_specials(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.inner.to_str())
+
+    def named_tokens(self) -> dict[str, str]:
+        named = {
+            k: v
+            for k, v in self.settings.items()
+            if k.endswith("_token") and isinstance(v, str | dict)
+        }
+        return super().named_tokens() | {k: declared_tokens.content(v) for k, v in named.items()}
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(list(ids), skip_special_tokens=False)

@@ -11,7 +11,8 @@ import tiktoken
 
 from titanlite.config.load import read_json
 from titanlite.data import declared_tokens, tiktoken_file
-from titanlite.data.tokenizer_base import VARIED_TEXT, Tokenizer, find_ends, required_eos
+from titanlite.data.chat_template import read_chat_template
+from titanlite.data.tokenizer_base import VARIED_TEXT, Offsets, Tokenizer, find_ends, required_eos
 from titanlite.errors import UserError
 
 SAVED_TIKTOKEN = "tiktoken.json"
@@ -43,6 +44,15 @@ class Tiktoken(Tokenizer):
             self.encoding.encode_to_numpy(text, allowed_special=self.in_text, disallowed_special=())
             for text in texts
         ]
+
+    def encode_with_offsets(self, text: str, with_specials: bool) -> Offsets:
+        allowed = set(self.added) if with_specials else self.in_text
+        ids = self.encoding.encode(text, allowed_special=allowed, disallowed_special=())
+        starts = np.array(self.encoding.decode_with_offsets(ids)[1], np.int64)
+        stops = np.maximum(
+            np.append(starts, len(text))[1:], starts + 1
+        )  # A character may span tokens.
+        return Offsets(np.array(ids, np.uint32), starts, stops)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.encoding.decode([token for token in ids if token in self.assigned])
@@ -101,4 +111,6 @@ def read_tiktoken_model(file: Path) -> Tiktoken:
     in_text = [name for i, name in ordinary.items() if name not in declared.named and i not in ends]
     expression = tiktoken_file.PATTERNS.get(pattern, pattern)
     tiktoken_file.check_pattern(file, expression, VARIED_TEXT)
-    return Tiktoken(expression, ranks, added, in_text, ends)
+    tokenizer = Tiktoken(expression, ranks, added, in_text, ends)
+    tokenizer.chat_template = read_chat_template(file.parent)
+    return tokenizer

@@ -55,9 +55,9 @@ class StatsCollector:
         outputs: Sequence[Outputs],
         notes: Notes,
         loads: Loads | None,
-        attention_peaks: Tensor | None = None,
+        shared: Mapping[str, Tensor],
     ) -> "DeviceStats":
-        """`outputs` has an entry for each microbatch."""
+        """`outputs` has an entry for each microbatch. `shared` has fields that all ranks know."""
         world, device = self.world, loss.device
         losses = self._losses(loss, outputs)
 
@@ -70,13 +70,12 @@ class StatsCollector:
             **self._layer_sums(outputs, loss),
             "notes": notes.values,
         }
-        if attention_peaks is not None:  # Every rank has the same.
-            parts["attention_peaks"] = attention_peaks * (world.rank == 0)
-        if loads is None:
-            return DeviceStats(self, parts, notes.names)
-        parts["dispatch_rows"] = torch.stack([loads.rows.double(), loss.new_full((), loads.room)])
-        # All ranks have the same tables, so one of them adds those to the sum.
-        parts["dispatch_loads"] = loads.tables * (world.rank == 0)
+        if loads is not None:
+            rows = [loads.rows.double(), loss.new_full((), loads.room)]
+            parts["dispatch_rows"] = torch.stack(rows)
+            shared = {**shared, "dispatch_loads": loads.tables}
+        # Only one of the ranks adds those to the sum.
+        parts |= {name: value * (world.rank == 0) for name, value in shared.items()}
         return DeviceStats(self, parts, notes.names)
 
     def on_host(self, parts: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class Health:
         self.waits_by_rank = np.zeros(world.layout.ranks)
         self.allocator_waits = self.steps_that_waited = 0
         self.steps = self.graphs = 0
-        self.warmup_s = self.steady_s = 0.0
+        self.warmup_s = self.steady_s = self.steady_tokens = 0.0
+        self.may_compile_until = 0
         self.readings: list[int] = []
         self.floors: collections.deque[int] = collections.deque(maxlen=WINDOWS)
 
@@ -35,7 +36,11 @@ class Health:
         """Whether the last step that was observed is a warm-up step."""
         return self.steps <= WARMUP_STEPS
 
-    def observe(self, step: int, seconds: float, stats: StepStats) -> None:
+    def expect_new_shapes(self) -> None:
+        self.may_compile_until = self.steps + WARMUP_STEPS
+
+    def observe(self, step: int, seconds: float, stats: StepStats, tokens: float) -> None:
+        """`tokens` are the step's, for each device."""
         self.steps += 1
         self._check_allocator(step, stats.notes["allocator_waits"].copy())
         graphs_before, self.graphs = self.graphs, graphs_compiled()
@@ -43,7 +48,8 @@ class Health:
             self.warmup_s += seconds
             return
         self.steady_s += seconds
-        if self.graphs > graphs_before:
+        self.steady_tokens += tokens
+        if self.graphs > graphs_before and self.steps > self.may_compile_until:
             log.warning(
                 "Step %d compiled %d more graph(s). TORCH_LOGS=recompiles shows why.",
                 step,
@@ -84,9 +90,9 @@ class Health:
             )  # fmt: skip
             self.floors.clear()
 
-    def summarise(self, tokens_per_device_step: float) -> None:
-        if steady := max(0, self.steps - WARMUP_STEPS):
-            speed = tokens_per_device_step * steady / self.steady_s
+    def summarise(self) -> None:
+        if not self.warming_up:
+            speed = self.steady_tokens / self.steady_s
             log.info(
                 f"Warm-up: {WARMUP_STEPS} steps in {self.warmup_s:.1f} s. Steady: {speed:,.0f} "
                 "tokens a second per device."

@@ -60,7 +60,7 @@ class MetricsLogger(contextlib.ExitStack):
         self.files = files
         self.dashboards: list[TensorBoard | Wandb] = []
         self.health = Health(config, world)
-        self.callback(self.health.summarise, rates.tokens_per_step / world.layout.ranks)
+        self.callback(self.health.summarise)
         if self.config.enable_tensorboard and (world.rank == 0 or self.config.save_for_all_ranks):
             self.dashboards.append(TensorBoard(files.events.new(), first_step))
         if self.config.enable_wandb:
@@ -71,8 +71,14 @@ class MetricsLogger(contextlib.ExitStack):
         console = Console(first_step - 1, self.last_step, first_rank=world.rank == 0, color=color)
         self.console = self.enter_context(console)
 
+    def enter_phase(self, rates: Rates) -> None:
+        self.rates, self.recent = rates, []
+        self.health.expect_new_shapes()
+
     def record(self, step: int, stats: StepStats, seconds: float, extra: dict[str, Any]) -> None:
-        self.health.observe(step, seconds, stats)
+        self.health.observe(
+            step, seconds, stats, self.rates.tokens_per_step / self.world.layout.ranks
+        )
         active, reserved = peak_memory(self.world.device)
         line: dict[str, Any] = {
             "step": step,
@@ -99,6 +105,8 @@ class MetricsLogger(contextlib.ExitStack):
             lag = busy - np.median(busy, axis=1, keepdims=True)
             line |= {"slowest_rank": int(lag.argmax()), "slowest_rank_lag_s": float(lag.max())}
         line |= stats.named
+        if stats.loss_tokens is not None:
+            line["loss_tokens"] = int(stats.loss_tokens)
         if stats.attention_peaks is not None:
             line[ATTENTION_PEAK] = float(stats.attention_peaks.max())
         if stats.moe_layers:

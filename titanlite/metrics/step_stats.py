@@ -13,6 +13,7 @@ BUILT_IN_METRICS = {
     *("tokens_per_s", "tflops", "mfu", "step_s", "data_s", "slowest_rank", "slowest_rank_lag_s"),
     *("peak_memory_gib", "reserved_memory_gib", "allocator_waits", "exact_dispatch", "replayed"),
     *("validation_loss", "validation_bits_per_byte", "dispatch_padding", "dispatch_resized"),
+    *("phase", "loss_tokens"),
 }
 
 
@@ -46,6 +47,8 @@ class StepStats:
     """[MoE layers, 5, ranks], as `parallel/experts/sizes.py` defines them."""
     dispatch_rows: np.ndarray | None = None
     """The tokens that all ranks sent to others, and the rows that carried them."""
+    loss_tokens: np.ndarray | None = None
+    """The labels that counted, if they were counted on the device."""
     attention_peaks: np.ndarray | None = None
     """Under `optimizer.qk_clip`, each head's largest log-sum-exp, as [layers, heads]."""
     out_of_range: list[str] = field(default_factory=list)

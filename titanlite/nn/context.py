@@ -11,7 +11,7 @@ from titanlite.ops.rope import rotate
 
 ROUTING_STATS = ("expert_load", "router_entropy", "overflow")
 ATTENTION_PEAK = "attention_peak"
-OWN_NAMES = ("aux_loss", "z_loss", "output_z_loss", "mtp_loss", "loss_tokens", ATTENTION_PEAK)
+OWN_NAMES = ("aux_loss", "z_loss", "output_z_loss", "mtp_loss", ATTENTION_PEAK)
 """What the built-in parts report, and a plug-in therefore cannot."""
 
 

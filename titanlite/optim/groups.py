@@ -39,16 +39,21 @@ def freeze(model: nn.Module, config: OptimizerConfig) -> None:
 
 
 def check_groups(model: nn.Module, config: OptimizerConfig) -> None:
-    """Call this on the whole model, before `freeze`."""
-    every_role = parameter_roles(model)
-    roles = {name: every_role[name] for name, p in model.named_parameters() if p.requires_grad}
-    for pattern in (pattern for group in config.groups for pattern in group.match):
-        if not any(_matches(pattern, name, role) for name, role in roles.items()):
+    """Call this on the whole model, before `freeze`.
+
+    A role may be absent if its group matches something else, so that one list suits all families.
+    """
+    roles = _trained_roles(model)
+    for group in config.groups:
+        idle = _idle_patterns(group, roles)
+        if len(idle) < len(group.match):
+            idle = [pattern for pattern in idle if pattern.lower() not in list(Role)]
+        if idle:
             present = list(dict.fromkeys(roles.values()))
             names = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in roles))
             raise UserError(
-                f"optimizer.groups has {pattern!r}, which matches no parameter that is trained."
-                f"{did_you_mean(pattern, [*present, *names])} The roles are {', '.join(present)}. "
+                f"optimizer.groups has {idle[0]!r}, which matches no parameter that is trained."
+                f"{did_you_mean(idle[0], [*present, *names])}\nThe roles are {', '.join(present)}.\n"
                 f"The names are {', '.join(names)}."
             )
 
@@ -58,6 +63,9 @@ def describe_groups(model: nn.Module, config: OptimizerConfig) -> Iterator[str]:
     sizes = collections.defaultdict(list)
     for _, parameter, number in _assigned(model, config.groups):
         sizes[number].append(parameter.numel())
+    roles = _trained_roles(model)
+    for role in (role for group in config.groups for role in _idle_patterns(group, roles)):
+        log.warning("optimizer.groups has the role %r, which no trained parameter has.", role)
     for number, group in enumerate([*config.groups, None]):
         scale, decay = _settings(config, number)
         label = f"Group {number + 1} ({', '.join(group.match)})" if group else "In no group"
@@ -66,6 +74,15 @@ def describe_groups(model: nn.Module, config: OptimizerConfig) -> Iterator[str]:
             yield f"{label}: {sum(sizes[number]):,} parameters in {len(sizes[number]):,} tensors, {how}"
         elif group:
             log.warning("%s does nothing: earlier groups take all that it matches.", label)
+
+
+def _trained_roles(model: nn.Module) -> dict[str, Role]:
+    roles = parameter_roles(model)
+    return {name: roles[name] for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def _idle_patterns(group: Group, roles: dict[str, Role]) -> list[str]:
+    return [each for each in group.match if not any(_matches(each, *p) for p in roles.items())]
 
 
 def _assigned(model: nn.Module, groups: Sequence[Group]) -> Iterator[tuple[str, nn.Parameter, int]]:

@@ -56,7 +56,7 @@ class QkClip:
         # Tensor parallelism splits the heads first, and context parallelism splits its parts.
         context_rank, tensor_rank = divmod(world.sequence_rank, world.layout.tensor)
         shape = config.n_blocks, world.layout.tensor, world.layout.context, len(absent)
-        peaks = found.new_full(shape, -torch.inf)
+        peaks = found.new_full(shape, -torch.inf, dtype=torch.float64)
         of_layers = [mine.get(layer, absent) for layer in range(config.n_blocks)]
         peaks[:, tensor_rank, context_rank] = torch.stack(of_layers)
         if world.layout.ranks > 1:

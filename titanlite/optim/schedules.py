@@ -7,7 +7,7 @@ from titanlite import plugins
 from titanlite.config.schema import Config, LrScheduler
 
 
-class Phases(NamedTuple):
+class Lengths(NamedTuple):
     """The schedule's length in steps, and those of its warm-up and decay, which are cut to fit."""
 
     total: int
@@ -22,16 +22,16 @@ def learning_rate(config: Config, step: int) -> float:
     return config.optimizer.lr * lr_factor(config.lr_scheduler, config.training.steps, step)
 
 
-def phases(config: LrScheduler, steps: int) -> Phases:
+def lengths(config: LrScheduler, steps: int) -> Lengths:
     total = config.total_steps or steps
     warmup = min(config.warmup_steps, total)
     decay = total if config.decay_ratio is None else round(total * config.decay_ratio)
-    return Phases(total, warmup, min(decay, total - warmup))
+    return Lengths(total, warmup, min(decay, total - warmup))
 
 
 def lr_factor(config: LrScheduler, steps: int, step: int) -> float:
     """Return the share of the peak rate at `step`: warm up, hold, and then decay."""
-    total, warmup, decay = phases(config, steps)
+    total, warmup, decay = lengths(config, steps)
     if step <= warmup:
         return step / warmup
     if not decay:

@@ -34,7 +34,7 @@ class GradientSums:
 
     def __init__(self, world: World, names: list[str], terms: int, backend: str) -> None:
         """`names` are the trained weights of all stages. Each has that many `terms` in a step."""
-        self.world, self.backend, self.limit = world, backend, exact_sums.term_limit(terms)
+        self.world, self.backend, self.terms = world, backend, terms
         self.rows = {name: row for row, name in enumerate(names)}
         self.weights: dict[str, Any] = {}
         self.reuses_embedding = False
@@ -169,7 +169,8 @@ class GradientSums:
             self.totals[name] = terms.new_zeros(size, dtype=torch.int64)
         if size:
             total, faults = self.totals[name], self.faults[self.rows[name]]
-            exact_sums.add_terms(total, terms.view(-1, size), self.limit, faults, self.backend)
+            limit = exact_sums.term_limit(self.terms)
+            exact_sums.add_terms(total, terms.view(-1, size), limit, faults, self.backend)
 
     def _mesh(self, weight: DTensor) -> DeviceMesh:
         """DTensor's caches can give a weight the equal mesh of an earlier job, whose groups are gone."""

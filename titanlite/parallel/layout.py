@@ -167,6 +167,9 @@ def _distance(a: Layout, b: Layout) -> float:
 
 def _seq_lens(config: Config) -> dict[str, int]:
     lengths = {"training.seq_len": config.training.seq_len}
+    for number, phase in enumerate(config.training.phases, 1):
+        if phase.seq_len:
+            lengths[f"the seq_len of entry {number} of training.phases"] = phase.seq_len
     return lengths | (
         {"validation.seq_len": config.validation.seq_len} if config.validation.enable else {}
     )

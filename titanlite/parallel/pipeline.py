@@ -89,22 +89,32 @@ class Pipeline:
         assert world.pipeline_mesh is not None
         self.stages, self.world, self.dtype = stages, world, dtype
         self.group, self.last = world.pipeline_mesh.get_group(), world.layout.stages - 1
-        self.per_round = batching.per_round
         self.round: Sequence[Inputs] = ()
         self.is_last_round = True
         self.dim = next(iter(stages.values())).config.dim
-        own = batching.microbatch, seq_len // world.layout.sequence
+        self.set_shapes(batching, seq_len)
+        # NCCL must have its communicator before the first batch of sends, which not all ranks join.
+        dist.all_reduce(torch.zeros(1, device=world.device), group=self.group)
+        for module in stages.values():
+            module.register_forward_pre_hook(self._look_up, prepend=True, with_kwargs=True)
+            if not offloads:  # What waited for the replicas' sum would stay on the card.
+                wrap(module, functools.partial(self._reduce, module), "set_requires_gradient_sync")
+
+    def set_shapes(self, batching: Batching, seq_len: int) -> None:
+        """A schedule has buffers for one size of microbatch, and one number of them."""
+        self.per_round = batching.per_round
+        own = batching.microbatch, seq_len // self.world.layout.sequence
         tokens = torch.empty(own, dtype=torch.int64, device="meta")
-        hidden = torch.empty(*own, self.dim, dtype=dtype, device="meta", requires_grad=True)
+        hidden = torch.empty(*own, self.dim, dtype=self.dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         # With the shapes given, the library runs no extra pass to find them.
         parts: list[Any] = [
             PipelineStage(
-                module, stage, self.last + 1, world.device,
+                module, stage, self.last + 1, self.world.device,
                 input_args=hidden if stage else tokens,
                 output_args=loss if stage == self.last else hidden, group=self.group,
             )
-            for stage, module in stages.items()
+            for stage, module in self.stages.items()
         ]  # fmt: skip
         options: Any = {"loss_fn": lambda loss, target: loss, "scale_grads": False}
         self.schedule = (
@@ -112,12 +122,6 @@ class Pipeline:
             if len(parts) == 1
             else ScheduleInterleaved1F1B(parts, self.per_round, **options)
         )
-        # NCCL must have its communicator before the first batch of sends, which not all ranks join.
-        dist.all_reduce(torch.zeros(1, device=world.device), group=self.group)
-        for module in stages.values():
-            module.register_forward_pre_hook(self._look_up, prepend=True, with_kwargs=True)
-            if not offloads:  # What waited for the replicas' sum would stay on the card.
-                wrap(module, functools.partial(self._reduce, module), "set_requires_gradient_sync")
 
     def _reduce(self, module: Any, set_sync: Callable[[bool], None], reduces: bool) -> None:
         """The library reduces after each round. The sum over replicas can wait for the last."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
 
 from titanlite.config import keys
 from titanlite.config.schema import Config
@@ -76,7 +77,7 @@ def describe_memory(plan: Plan, is_invariant: bool) -> str:
 
 
 def describe(job: Job, plan: Plan) -> str:
-    config, batching, seq_len = job.config, plan.batching, job.config.training.seq_len
+    config, batching, seq_len = job.config, plan.batching, plan.seq_len
     kernels = ", ".join(f"{name} for {op}" for op, name in plan.kernels.items())
     lines = [
         f"{config.model.name} {config.model.flavor}: {plan.parameters:,} parameters, "
@@ -92,6 +93,9 @@ def describe(job: Job, plan: Plan) -> str:
         f"Each step, the busiest GPU computes {plan.flops_per_step / 1e12:,.4g} TFLOP, "
         "recomputation included.",
     ]
+    if plan.update_flops:
+        share = plan.update_flops / plan.flops_per_step
+        lines.append(f"The optimizer's matmuls are {share:.1%} of that.")
     if job.model.mask_documents:
         lines.append("That leaves out attention, whose cost depends on the documents' lengths.")
     if kinds := sorted(plan.sent_within_node | plan.sent_across_nodes):
@@ -110,8 +114,21 @@ def describe(job: Job, plan: Plan) -> str:
             "links' full rates. Real steps take longer.",
             f"With the traffic that nothing hides, at those rates: {plan.overlapped_seconds:.3g} s.",
             f"Checkpoint: {_size(plan.checkpoint_bytes)}",
+            *_describe_phases(plan),
         ]
     )
+
+
+def _describe_phases(plan: Plan) -> Iterator[str]:
+    if plan.phases:
+        yield "\nThe figures above are of the phase that needs most memory."
+        yield f"{'phase':>7}{'steps':>12}{'rows':>8}{'seq_len':>9}{'tensors':>14}{'step':>11}"
+    for each in plan.phases:
+        yield (
+            f"{each.number:7}{each.steps:12,}{each.rows:8,}{each.seq_len:9,}"
+            f"{_size(each.peak_tensor_bytes):>14}{each.overlapped_seconds:9.3g} s"
+            + ("" if each.fits else "  does not fit")
+        )
 
 
 def _describe_cost(plan: Plan, ordinary: Plan) -> str:

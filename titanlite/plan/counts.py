@@ -47,8 +47,9 @@ def flops(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pairs: int)
         return {FLOPS: 2 * args[0].numel() * sum(map(len, args[1]))}
     if name == "merged_input_gradient":
         return {FLOPS: 2 * args[0].numel() * args[1][0].shape[1]}
-    if name == "bmm":
-        return {FLOPS: 2 * args[0].numel() * args[1].shape[2]}
+    if name in ("bmm", "baddbmm"):
+        a, b = args[1:3] if name == "baddbmm" else args[:2]
+        return {FLOPS: 2 * a.numel() * b.shape[2]}
     if name in ("trip_end", "trip_backward"):
         trip = held_by(args[1]).trip
         matmuls = 3

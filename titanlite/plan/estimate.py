@@ -10,7 +10,6 @@ import torch
 
 from titanlite.config.schema import Config
 from titanlite.errors import gist
-from titanlite.nn.decoder import meta_decoder
 from titanlite.ops.backends import ATTENTION_OPS, OPS, needs_triton
 from titanlite.parallel.layout import Batching, Layout
 from titanlite.plan.cards import Card
@@ -24,7 +23,6 @@ from titanlite.train.graph_obstacle import graph_obstacle
 from titanlite.train.job import Job, resolve_job
 from titanlite.train.kernels import compiled_parts, ops_of
 from titanlite.train.model_setup import pipeline_cuts
-from titanlite.transforms.lora import add_adapters
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +35,28 @@ Layout-invariant dispatch has no bound on its memory, so it is planned for this.
 
 
 @dataclass(frozen=True)
+class PhasePlan:
+    number: int
+    steps: int
+    rows: int
+    seq_len: int
+    peak_tensor_bytes: int
+    overlapped_seconds: float
+    fits: bool
+
+
+@dataclass(frozen=True)
 class Plan:
-    """Memory and traffic are in bytes, for one GPU. Its fields are the keys of `--json`."""
+    """Memory and traffic are in bytes, for one GPU. Its fields are the keys of `--json`.
+
+    If the job has phases, the figures are of the one that needs most memory.
+    """
 
     card: Card
     gpus: int
     layout: Layout
     batching: Batching
+    seq_len: int
     parameters: int
     active_parameters: int
     compiled: list[str]
@@ -65,6 +78,8 @@ class Plan:
     busiest_rank: int
     """The rank that computes most. FLOPs and traffic are its own."""
     flops_per_step: int
+    update_flops: int
+    """The optimizer's part of those."""
     sent_within_node: dict[str, int]
     sent_across_nodes: dict[str, int]
     step_seconds_lower_bound: float
@@ -76,6 +91,7 @@ class Plan:
     """Compute and the exposed traffic, or a link's whole load if that is more. Layouts are ranked
     by it."""
     checkpoint_bytes: int
+    phases: tuple[PhasePlan, ...] = ()
 
     @property
     def always_fits(self) -> bool:
@@ -122,6 +138,25 @@ def estimate_with_room_used(job: Job, card: Card) -> Plan:
 
 
 def _estimate(job: Job, card: Card) -> Plan:
+    if len(job.phases) == 1:
+        return _estimate_phase(job, card)
+    by_shape: dict[tuple[Batching, int], Plan] = {}
+    phases = []
+    for each in map(job.in_phase, job.phases):
+        if (shape := (each.batching, each.seq_len)) not in by_shape:
+            by_shape[shape] = _estimate_phase(each, card)
+        plan, phase = by_shape[shape], each.phase
+        sizes = phase.last_step - phase.first_step + 1, plan.batching.rows, plan.seq_len
+        figures = plan.peak_tensor_bytes, plan.overlapped_seconds, plan.always_fits
+        phases.append(PhasePlan(phase.number, *sizes, *figures))
+    worst = max(
+        by_shape.values(),
+        key=lambda plan: (not plan.fits, not plan.replay_fits, plan.peak_tensor_bytes),
+    )
+    return replace(worst, phases=tuple(phases))
+
+
+def _estimate_phase(job: Job, card: Card) -> Plan:
     job = _with_installed_kernels(job)
     layout, batching = job.layout, job.batching
     usages = _trace_ranks(job)
@@ -155,6 +190,7 @@ def _estimate(job: Job, card: Card) -> Plan:
         gpus=layout.ranks,
         layout=layout,
         batching=batching,
+        seq_len=job.seq_len,
         parameters=job.cost.parameters,
         active_parameters=job.cost.active_parameters,
         compiled=compiled_parts(job.config, job.kernels),
@@ -171,6 +207,7 @@ def _estimate(job: Job, card: Card) -> Plan:
         replay_fits=replay is None or needed(replay) <= room,
         busiest_rank=busiest,
         flops_per_step=usages[busiest].work[FLOPS] + usages[busiest].work[FLOPS_8],
+        update_flops=usages[busiest].update_flops,
         sent_within_node=dict(+within),
         sent_across_nodes=dict(+across),
         step_seconds_lower_bound=max(seconds[busiest], min(seconds.values()) + bubble, *links),
@@ -218,12 +255,10 @@ def _has_graphs(job: Job) -> bool:
 
 
 def _checkpoint_bytes(job: Job, state_per_weight: float) -> int:
-    """Count the trained weights and their state. LoRA's frozen base is not saved again."""
-    model, master = meta_decoder(job.model), getattr(torch, job.config.training.dtype)
-    if job.config.lora.rank:
-        add_adapters(model, job.config.lora, master)
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    return round((1 + state_per_weight) * master.itemsize * trained)
+    """Count the weights, and the state of those trained. LoRA's frozen base is not saved again."""
+    trained, master = job.trained.parameters, getattr(torch, job.config.training.dtype)
+    weights = trained if job.config.lora.rank else job.cost.parameters
+    return round((weights + state_per_weight * trained) * master.itemsize)
 
 
 def _telling_ranks(job: Job) -> list[int]:

@@ -9,17 +9,21 @@ TOTAL_BYTES = 8
 """Under `debug.layout_invariant` a gradient adds up in an int64, which stays on the card."""
 
 
-def state_bytes_each(job: Job) -> int:
-    """Return the bytes for each parameter of its weight, its gradient and Adam's moments.
+def state_bytes_each(job: Job) -> float:
+    """Return the mean bytes for each parameter of its weight, its gradient and its moments.
 
     A plug-in's optimizer may have no state, so only a trace counts that.
     """
-    if job.config.lora.rank:
+    config = job.config
+    if config.lora.rank:
         return 2
-    copies = 2 if job.config.optimizer.name in plugins.OPTIMIZERS else 4
-    size = 4 if job.config.training.dtype == "float32" else 2
-    has_totals = job.config.debug.layout_invariant and not job.offloads
-    return (copies - 1) * size + (TOTAL_BYTES if has_totals else size)
+    size = 4 if config.training.dtype == "float32" else 2
+    has_totals = config.debug.layout_invariant and not job.offloads
+    gradients = job.trained.parameters * (TOTAL_BYTES if has_totals else size)
+    moments = 2 * job.trained.parameters - job.trained.by_muon
+    moments *= 2 if config.optimizer.moment_dtype == "bfloat16" else size
+    has_moments = config.optimizer.name not in plugins.OPTIMIZERS
+    return size + (gradients + (moments if has_moments else 0)) / job.cost.parameters
 
 
 def guess_bytes(job: Job, layout: Layout) -> float:
@@ -36,7 +40,7 @@ def guess_bytes(job: Job, layout: Layout) -> float:
     gathered = max(8 * cost.embedding_parameters, 14 * layer)
     if layout.pipeline > 1:  # A pipeline keeps its stage's weights gathered.
         gathered += 6 * _stage_parameters(job, layout)
-    return state + gathered + rows * _row_bytes(job, layout) * (model.n_layers + 40)
+    return state + gathered + rows * _row_bytes(job, layout) * (model.n_blocks + 40)
 
 
 def guess_seconds(job: Job, layout: Layout, card: Card, rows: int) -> float:

@@ -36,6 +36,8 @@ class Usage:
     """The bytes that outlive a step: weights and state."""
     update: int = 0
     """What the update needs besides those and the gradients."""
+    update_flops: int = 0
+    """The update's part of `work`."""
     state_per_weight: float = 0.0
     """The bytes of the optimizer's and the callbacks' state for each byte of trained weights."""
 

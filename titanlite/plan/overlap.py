@@ -59,6 +59,6 @@ def _bare_share_of_dispatch(job: Job, links: Links) -> float:
 
 def _experts_seconds(job: Job, card: Card) -> float:
     """Return a rank's time in routed and shared experts, forward and backward, in 16 bits."""
-    model, tokens = job.model, job.batching.rows * job.config.training.seq_len / job.layout.ranks
+    model, tokens = job.model, job.batching.rows * job.seq_len / job.layout.ranks
     weights = 3 * model.dim * model.moe_inter_dim * (model.top_k + model.num_shared_experts)
     return 6 * weights * len(model.moe_layers) * tokens / card.tflops / 1e12

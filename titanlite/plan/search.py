@@ -12,13 +12,15 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from titanlite.config import keys
+from titanlite.data.timeline import Past
 from titanlite.errors import UserError
-from titanlite.parallel.layout import KEYS, Layout, divisors, plan_batching, possible_layouts
+from titanlite.parallel.layout import KEYS, Layout, divisors, possible_layouts
 from titanlite.plan.cards import Card
 from titanlite.plan.estimate import Plan, estimate
 from titanlite.plan.guess import guess_bytes, guess_seconds
 from titanlite.runtime.device import GIB
 from titanlite.train.job import Job
+from titanlite.train.phases import resolve_phases
 
 TRACES = 17
 """The budget of one search, in plans. A pipeline's costs three, for its several ranks."""
@@ -62,7 +64,8 @@ def search(job: Job, gpus: int, card: Card, rows: int, budget: int = TRACES) -> 
         if is_invariant or not best or budget <= 0:
             continue
         if (microbatch := _largest_microbatch(best[0], rows)) > 1:
-            attempt(layout, microbatch, best[1])
+            with contextlib.suppress(UserError):  # Some phase's batch may not suit it.
+                attempt(layout, microbatch, best[1])
     if not found:  # The guess may be too high, or the budget spent on faster layouts.
         for layout in _promising(job, gpus, card, rows, leanest=True, slack=1.5)[:1]:
             attempt(layout, least, MODES[0])
@@ -146,8 +149,8 @@ def _promising(
     distinct: dict[Layout, Layout] = {}
     for layout in ordered[:200]:
         with contextlib.suppress(UserError):
-            plan_batching(
-                keys.updated(config, _changes(job, layout, rows, least, MODES[0])), layout
-            )
+            changed = keys.updated(config, _changes(job, layout, rows, least, MODES[0]))
+            for phase in resolve_phases(changed, rows, Past())[0]:
+                phase.batching(changed, layout)
             distinct.setdefault(dataclasses.replace(layout, replicate=1, shard=1), layout)
     return list(distinct.values())

@@ -15,6 +15,7 @@ import titanlite
 from titanlite import plugins
 from titanlite.config import keys
 from titanlite.config.schema import config_class
+from titanlite.data.timeline import Past, Position
 from titanlite.errors import UserError
 from titanlite.parallel.layout import Layout
 from titanlite.plan.guess import state_bytes_each
@@ -67,10 +68,10 @@ def check_step_fits(job: Job, rank_info: RankInfo) -> StepFit | None:
     config, model, layout = job.config, job.model, job.layout
     available = _available(rank_info, on_host=not job.target.is_gpu)
     # This is several times what any step holds, so that a small job is spared the wait.
-    tokens = job.batching.microbatch * job.batching.per_round * config.training.seq_len
+    tokens = max(b.microbatch * b.per_round * p.stretch.seq_len for p, b in job.batchings.items())
     experts = (model.top_k + model.num_shared_experts) * model.moe_inter_dim
     width = model.dim + model.hidden_dim + model.n_heads * model.qk_width + experts
-    if 40 * job.cost.parameters + 64 * tokens * width * (model.n_layers + 2) < available / 2:
+    if 40 * job.cost.parameters + 64 * tokens * width * (model.n_blocks + 2) < available / 2:
         return StepFit("", bool(config.compile.enable), job.could_keep)
     log.info("Tracing a step, to see that it fits.")
     planned = _plan_elsewhere(job, available)
@@ -97,6 +98,7 @@ def _plan_elsewhere(job: Job, available: int) -> Any:
         "compiled": job.config.compile.enable,
         "model": job.model.model_dump(),
         "layout": vars(job.layout),
+        "steps_done": job.phase.first_step - 1,
         "memory_gib": available / GIB,
         "capability": job.target.capability,
     }
@@ -131,7 +133,8 @@ def _main() -> None:
     config = config_class().model_validate_json(json.dumps(request["config"]))
     capability = request["capability"] and tuple(request["capability"])
     card = Card("this machine's", request["memory_gib"], 1, 1, 1, capability=capability)
-    job = resolve_job(config, Layout(**request["layout"]), capability)
+    past = Past(Position(step=request["steps_done"]))
+    job = resolve_job(config, Layout(**request["layout"]), capability, past)
     plan = estimate_with_room_used(job.updated(compiled=request["compiled"]), card)
     text = describe_memory(plan, config.debug.layout_invariant)
     if config.debug.layout_invariant and not plan.always_fits:

@@ -22,6 +22,7 @@ from titanlite.parallel.fsdp import is_under_fsdp
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
 from titanlite.plan import fusion
+from titanlite.plan.counts import FLOPS, Transfer
 from titanlite.plan.fake_job import fake_kernels, fake_world
 from titanlite.plan.meter import Meter, Usage
 from titanlite.plan.repeat import Repeater
@@ -37,7 +38,7 @@ from titanlite.train.state import TrainState, state_of
 def trace(job: Job, rank: int) -> Usage:
     """Return the rank's peak memory, and its work in a whole step. It needs no process group."""
     offloads, job = job.offloads, _traceable(job)
-    batching, seq_len = job.batching, job.config.training.seq_len
+    batching, seq_len = job.batching, job.seq_len
     pairs = batching.microbatch * seq_len // job.layout.sequence * job.model.top_k
     is_invariant = job.config.debug.layout_invariant
     if is_invariant:  # The experts run once for each rank that sends them rows.
@@ -65,8 +66,8 @@ def _step(meter: Meter, state: TrainState, batch: Batch, rounds: int, offloads: 
     gc.collect(1)
     meter.usage = Usage(between_steps=meter.in_use())
     work = _run_rounds(meter, state, batch, rounds)
-    if not offloads:
-        _update(meter, state)
+    if not offloads or state.job.config.optimizer.name == "Muon":  # Its matmuls run on the card.
+        work += _update(meter, state)
     weights = sum(map(_whole_bytes, state.optimizer.parameters.values()))
     kept = sum(map(_whole_bytes, _kept_between_steps(state)))
     return dataclasses.replace(
@@ -77,7 +78,8 @@ def _step(meter: Meter, state: TrainState, batch: Batch, rounds: int, offloads: 
     )
 
 
-def _update(meter: Meter, state: TrainState) -> None:
+def _update(meter: Meter, state: TrainState) -> collections.Counter[Any]:
+    """Return the update's work."""
     passes, before, meter.usage = meter.usage, meter.in_use(), Usage()
     with meter.allocating("workspace"):
         state.optimizer.step(1.0, 1.0)
@@ -88,6 +90,13 @@ def _update(meter: Meter, state: TrainState) -> None:
     )
     if update.peak > passes.peak:
         passes.peak, passes.parts = update.peak, update.parts
+    passes.update_flops = update.work[FLOPS]
+    return collections.Counter(
+        {
+            k._replace(kind="optimizer") if isinstance(k, Transfer) else k: n
+            for k, n in update.work.items()
+        }
+    )
 
 
 def _traceable(job: Job) -> Job:

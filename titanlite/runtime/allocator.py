@@ -50,6 +50,9 @@ def ways_to_use_less(config: Config, device: torch.device) -> str:
         f"add {EXPANDABLE} to {' or '.join(VARIABLES)}, or unset them": fixed_segments,
         f"lower {key} from {rows}, and set training.global_batch_size to keep the step's size"
         f"{other_bits}": rows > 1,
+        "lower the local_batch_size of the entry of training.phases that had begun": bool(
+            training.phases
+        ),
         'recompute more, up to activation_checkpoint.mode = "full"': not recomputes_all,
         'set parallelism.fsdp_reshard_after_forward = "default"': keeps_gathered,
         "lower parallelism.data_parallel_replicate_degree": replicated,

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from titanlite.config import keys
+
 MODE = "debug.layout_invariant"
 INITIAL_WEIGHTS_AND_CODE = ("checkpoint.initial_load", "job.plugins")
 BESIDE_TRAINING = (
@@ -26,7 +28,7 @@ class Differences:
     """The settings of two runs that differ, sorted by what they should do to the bits."""
 
     def __init__(self, a: Mapping[str, Any], b: Mapping[str, Any]) -> None:
-        self.a, self.b = a, b
+        self.a, self.b, self.defaults = a, b, keys.defaults()
         self.invariant = bool(a.get(MODE) and b.get(MODE))
         self.changed = sorted(key for key in {*a, *b} if self._differs(key))
         self.harmless = [key for key in self.changed if self._is_harmless(key)]
@@ -52,8 +54,8 @@ class Differences:
         for key in self.others + self.harmless:
             note = "  (should leave the bits alone)" if key in self.harmless else ""
             yield f"  {key}: {self.a.get(key, 'unset')} | {self.b.get(key, 'unset')}{note}"
-        if self.invariant and (keys := self._of_validation_data):
-            yield f"Validation losses are not compared, because of {', '.join(keys)}."
+        if self.invariant and (named := self._of_validation_data):
+            yield f"Validation losses are not compared, because of {', '.join(named)}."
         arithmetic = [key for key in self.others if key.startswith(ARITHMETIC)]
         if self.should_agree:
             kind = "layout-invariant" if self.invariant else "deterministic"
@@ -76,7 +78,8 @@ class Differences:
             key not in a or key not in b
         ):  # Older runs lack them.
             return bool(a.get(key) or b.get(key)) and key == MODE
-        return a.get(key) != b.get(key)
+        default = self.defaults.get(key)  # A run lacks the keys that are newer than it.
+        return a.get(key, default) != b.get(key, default)
 
     def _is_harmless(self, key: str) -> bool:
         if key.startswith(BESIDE_TRAINING):

@@ -1,5 +1,6 @@
 """`titanlite eval`: a model's loss on some text."""
 
+import dataclasses
 import json
 import logging
 import math
@@ -34,11 +35,13 @@ def evaluate(
     as_json: bool,
     base: str | None = None,
 ) -> None:
-    """Print the loss on every token but the first, with documents packed as in training."""
+    """Print the loss on every token but the first, or on the answers, in rows as in training."""
     source = open_source(model, base)
     tokenizer = load_tokenizer(str(source.tokenizer_path))
     opener = Opener(tokenizer, source.config.vocab_size)
-    stream, read_as, _ = opener.local(inputs, options)
+    stream, read_as, _ = opener.local(
+        inputs, dataclasses.replace(options, packs=source.config.mask_documents)
+    )
     log.info("Read %s.", read_as)
     opener.warn_of_idle_options()
     if len(stream) < 2:
@@ -50,7 +53,7 @@ def evaluate(
     weight = decoder.tok_embeddings.weight
     kernels = pytorch_kernels(weight.device, weight.dtype)
 
-    nats = text_bytes = 0.0
+    nats, text_bytes, tokens = 0.0, 0, 0
     batch_rows = max(1, BATCH_TOKENS // text.seq_len)
     eos = tokenizer.eos if source.config.mask_documents else None
     console = rich.console.Console(stderr=True)
@@ -59,18 +62,21 @@ def evaluate(
         starts, "Evaluating", console=console, transient=True, disable=not console.is_terminal
     ):
         batch = text.microbatch(range(first, min(first + batch_rows, text.rows)), eos)
-        text_bytes += tokenizer.byte_count(batch.labels[batch.labels >= 0].numpy())
+        labels = batch.labels[batch.labels >= 0].numpy()
+        tokens, text_bytes = tokens + len(labels), text_bytes + tokenizer.byte_count(labels)
         batch = batch.to(weight.device)
         context = ForwardContext(kernels, batch.positions, batch.documents)
         nats += decoder(batch.tokens, batch.labels, context).item()
 
-    loss = nats / (len(stream) - 1)
+    if not tokens:
+        raise UserError(f"no answer starts within {text.seq_len} tokens. Raise --seq-len.")
+    loss = nats / tokens
     knows_bytes = text_bytes and not opener.foreign
     result = {
         "loss": loss,
         "perplexity": math.exp(min(loss, 700)),
         "bits_per_byte": nats / math.log(2) / text_bytes if knows_bytes else None,
-        "tokens": len(stream) - 1,
+        "tokens": tokens,
         "seq_len": text.seq_len,
     }
     if as_json:

@@ -33,7 +33,7 @@ from titanlite.runtime.watchdog import explaining_a_lost_rank
 from titanlite.tools.generate import Sampling, generate
 from titanlite.tools.torchrun import number
 from titanlite.train.checkpointer import saves_checkpoints
-from titanlite.train.job import Job, resolve_job
+from titanlite.train.job import NEW_RUN, Job, continues_a_run, resolve_job
 from titanlite.train.loop import train
 
 log = logging.getLogger(__name__)
@@ -158,7 +158,8 @@ def _train_within_memory(job: Job, world: World, rank_info: RankInfo) -> bool:
 
 def check(config: Config, rank_info: RankInfo) -> Job:
     """Refuse a job that cannot run, before it allocates anything or waits for another rank."""
-    job = resolve_job(config, rank_info.ranks, capability_of(rank_info.device))
+    past = None if continues_a_run(config) else NEW_RUN
+    job = resolve_job(config, rank_info.ranks, capability_of(rank_info.device), past)
     if job.config.compile.enable:
         check_compiler(config.compile.backend, rank_info.device, "compile.enable")
     check_state_fits(job, rank_info)

@@ -10,8 +10,9 @@ from titanlite.config import keys, rules
 from titanlite.config.render import to_toml
 from titanlite.metrics import records
 from titanlite.metrics.logger import Rates
+from titanlite.nn.cost import cost
 from titanlite.optim.groups import describe_groups
-from titanlite.optim.schedules import learning_rate, phases
+from titanlite.optim.schedules import learning_rate, lengths
 from titanlite.runtime import allocator
 from titanlite.runtime.device import device_name, peak_flops
 from titanlite.train.batches import BatchSource
@@ -35,8 +36,15 @@ def warn_of_idle_settings(job: Job) -> None:
     if replaced := rules.keys_of_replaced_parts(config):
         log.warning("These settings count only if a plug-in reads them: %s.", ", ".join(replaced))
     warn_of_unused_plugins(job)
+    config = job.config
+    starts = [entry.start_step or 0 for entry in config.training.phases]
+    if late := [start for start in starts if start > config.training.steps]:
+        log.warning(
+            f"The run ends at step {config.training.steps}, so the phase at step {late[0]} and any "
+            "after it are not reached."
+        )
     schedule = config.lr_scheduler
-    total, warmup, decay = phases(schedule, config.training.steps)
+    total, warmup, decay = lengths(schedule, config.training.steps)
     if config.training.steps > total and schedule.name not in plugins.SCHEDULES:
         log.warning(
             f"The schedule ends at lr_scheduler.total_steps = {total}, so the steps from there to "
@@ -49,12 +57,17 @@ def warn_of_idle_settings(job: Job) -> None:
         )
 
 
+def rates_of(job: Job, peak: float) -> Rates:
+    is_first_length = job.seq_len == job.config.training.seq_len
+    per_token = (job.cost if is_first_length else cost(job.model, job.seq_len)).flops_per_token
+    return Rates(job.batching.rows * job.seq_len, per_token, peak)
+
+
 def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
     """Log the job and write its records. Return what its speed is measured against."""
     job, world = state.job, state.world
-    config, device, cost = job.config, world.device, job.cost
-    tokens = job.batching.rows * config.training.seq_len
-    rates = Rates(tokens, cost.flops_per_token, peak_flops(device, job.target.dtype))
+    config, device = job.config, world.device
+    rates = rates_of(job, peak_flops(device, job.target.dtype))
     _log_job(state, batches)
     if device.type == "cpu" and job.target.dtype == torch.bfloat16:
         slowdown = peak_flops(device, torch.float32) / rates.peak_flops
@@ -73,9 +86,9 @@ def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
         "allocator": allocator.settings() if device.type == "cuda" else None,
         "plugins": plugin_records(job),
         "shape": job.model.model_dump(),
-        "parameters": cost.parameters,
-        "active_parameters": cost.active_parameters,
-        "flops_per_token": cost.flops_per_token,
+        "parameters": job.cost.parameters,
+        "active_parameters": job.cost.active_parameters,
+        "flops_per_token": job.cost.flops_per_token,
         "peak_flops": rates.peak_flops,
         "data_fingerprint": batches.corpus.fingerprint,
         "data_fingerprint_version": 2,
@@ -101,16 +114,37 @@ def _log_job(state: TrainState, batches: BatchSource) -> None:
     chosen = ", ".join(f"{getattr(job.kernels, op)} for {op}" for op in ops_of(job.model))
     compiled = " and ".join(compiled_parts(config, job.kernels))
     log.info("Kernels: %s. Compiled: %s", chosen, compiled or "nothing")
-    log.info(
-        f"Step: {batching.rows} rows of {config.training.seq_len} tokens; on each rank "
-        f"{batching.accumulation} x {batching.microbatch} rows"
-    )
+    log.info("Step: %s", describe_step(job))
     for line in batches.corpus.describe():
         log.info("Data: %s", line)
+    for phase in job.phases if config.training.phases else ():
+        log.info("%s", _describe_phase(job.in_phase(phase), batches))
     local = batching.microbatch * batching.per_round
-    if local != config.training.local_batch_size and not config.debug.layout_invariant:
+    if local != job.phase.local_batch_size and not config.debug.layout_invariant:
         log.warning(f"training.local_batch_size is lowered to {local} to keep that global batch.")
     if config.job.print_config:
         log.info("Config:\n%s", to_toml(config))
     if config.model.print_after_conversion:
         log.info("Modules:\n%s", state.model)
+
+
+def describe_step(job: Job) -> str:
+    batching = job.batching
+    return (
+        f"{batching.rows} rows of {job.seq_len} tokens; on each rank {batching.accumulation} x "
+        f"{batching.microbatch} rows"
+    )
+
+
+def _describe_phase(job: Job, batches: BatchSource) -> str:
+    phase, corpus = job.phase, batches.corpus
+    start, end = batches.after(phase.first_step - 1), batches.after(phase.last_step)
+    lines = [
+        f"Phase {phase.number}: steps {phase.first_step:,} to {phase.last_step:,}, "
+        f"{end.tokens - start.tokens:,} tokens. A step is {describe_step(job)}"
+    ]
+    quotas, epochs = phase.stretch.quotas, (corpus.epochs(start.row), corpus.epochs(end.row))
+    for source, quota, before, after in zip(corpus.sources, quotas, *epochs, strict=True):
+        read = "" if before is None or after is None else f", {after - before:.3g} epochs"
+        lines.append(f"  {source.name}: {quota / sum(quotas):.1%} of rows{read}")
+    return "\n".join(lines)

@@ -2,51 +2,59 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from titanlite import plugins
+from titanlite.config import keys
 from titanlite.config.schema import Source
-from titanlite.data.corpus import Corpus, TokenSource, read_options
+from titanlite.data import timeline
+from titanlite.data.corpus import Corpus, read_options
 from titanlite.data.formats import FORMAT_KEY
 from titanlite.data.held_out import HeldOut
 from titanlite.data.loader import Batch, to_microbatch
 from titanlite.data.sources import Opened, Opener
+from titanlite.data.timeline import Past, Position, Stretch
+from titanlite.data.token_source import TokenSource
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
 from titanlite.parallel.mesh import World
 from titanlite.train.checkpointer import saves_checkpoints
 from titanlite.train.data_hashes import HASHES, Hashing
 from titanlite.train.job import Job
+from titanlite.train.known_sources import KnownSources
 
 log = logging.getLogger(__name__)
 
 
-class Position(NamedTuple):
-    """How much of a run is behind it."""
-
-    step: int = 0
-    row: int = 0
-    tokens: int = 0
-
-
 class BatchSource:
-    def __init__(
-        self, job: Job, world: World, last_row: int, recorded_tokenizer: str | None = None
-    ) -> None:
-        """Open enough of the data for the rows before `last_row`."""
+    def __init__(self, job: Job, world: World, recorded_tokenizer: str | None = None) -> None:
+        """Open the sources. Call `begin` before reading."""
         self.job, self.world, self.recorded_tokenizer = job, world, recorded_tokenizer
-        self.start = self.position = Position()
-        # Rank 0 fetches and tokenizes while the others wait, with no deadline. They then find it done.
-        world.on_first(lambda: self._open(last_row))
-        world.on_each(lambda: self._open(last_row) if world.rank else None)
+        self._on_first_and_then_each(self._open)
         self.hashing = Hashing(self.corpus, enabled=world.rank == 0 and saves_checkpoints(job))
+
+    def begin(self, known: KnownSources | None = None) -> None:
+        """Fetch enough for the run. Without `known` sources, each is read from its first row."""
+        past, phases = self.job.past or Past(), self.job.phases
+        skipped = 0 if known else past.position.row
+        self.known = known or KnownSources.of_new_run(self.corpus)
+        self.stretches = list(past.stretches)
+        for phase in phases:
+            start, rows, seq_len, quotas = phase.stretch
+            start = start._replace(row=start.row - skipped)
+            self._add(Stretch(start, rows, seq_len, self.known.by_slot(quotas)))
+        self.start = self.position = self.after(past.position.step)
+        last_row = self.after(max(past.position.step, phases[-1].last_step)).row
+        self._on_first_and_then_each(
+            lambda: self.corpus.follow(self.stretches, self.known.slots, last_row)
+        )
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that decides what each numbered row holds."""
+        """All that decides what each numbered row holds, until the first of the phases."""
         return {
             "debug.seed": self.job.config.debug.seed,
             "training.seq_len": self.job.config.training.seq_len,
@@ -56,46 +64,68 @@ class BatchSource:
 
     def batch(self, step: int) -> Batch:
         """A step is a run of consecutive global rows, and each rank takes a run of those."""
-        batching = self.job.batching
+        phase = next(each for each in reversed(self.job.phases) if each.first_step <= step)
+        batching, start = self.job.batchings[phase], self.after(step - 1).row
         each = batching.microbatch * batching.accumulation
-        first = self._after(step - 1).row + self.world.data_rank * each
+        first = start + self.world.data_rank * each
         rows = self.corpus.rows(np.arange(first, first + each))
         parts = [to_microbatch(part, self.eos) for part in np.split(rows, batching.accumulation)]
-        return Batch(parts, batching.rows, batching.rows * self.corpus.seq_len, step)
+        tokens = batching.rows * phase.stretch.seq_len
+        return Batch(parts, batching.rows, tokens, step, self.corpus.has_loss_masks(start))
+
+    def after(self, step: int) -> Position:
+        return timeline.stretch_of(self.stretches, step + 1).after(step)
 
     def finish(self, step: int) -> None:
         """Note that `step` is taken. Batches are read ahead, so reading one moves nothing."""
-        self.position = self._after(step)
+        self.position = self.after(step)
         self.hashing.start()
 
     def state_dict(self) -> dict[str, Any]:
+        begun = [each for each in self.stretches if each.start.step < self.position.step]
         return {
             "position": self.position._asdict(),
-            "global_batch_size": self.job.batching.rows,
+            "global_batch_size": self.job.config.training.global_batch_size,
             "data": self.identity,
+            timeline.STATE_KEY: {
+                "format_version": timeline.FORMAT_VERSION,
+                "stretches": timeline.as_json(begun),
+                **self.known._asdict(),
+            },
             **({HASHES: self.hashing.records()} if self.world.rank == 0 else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.start = self.position = Position(**state["position"])
+        """Go on from a checkpoint of the same sources, whose position the job already has."""
+        self.begin(KnownSources.of(state).with_new_ones(self.corpus))
 
-    def go_to_first_row(self) -> None:
-        self.start = self.position = self.position._replace(row=0)
+    def _add(self, stretch: Stretch) -> None:
+        """A resumed run goes on with its stretch, so its checkpoints are those of an unbroken one."""
+        last = self.stretches[-1] if self.stretches else None
+        if last is None or last._replace(start=last.after(stretch.start.step)) != stretch:
+            self.stretches.append(stretch)
 
-    def _after(self, step: int) -> Position:
-        rows = (step - self.start.step) * self.job.batching.rows
-        return Position(step, self.start.row + rows, self.start.tokens + rows * self.corpus.seq_len)
+    def _on_first_and_then_each(self, action: Callable[[], None]) -> None:
+        """Rank 0 fetches and tokenizes while the others wait, with no deadline. They find it done."""
+        self.world.on_first(action)
+        self.world.on_each(lambda: action() if self.world.rank else None)
 
-    def _open(self, last_row: int) -> None:
+    def _open(self) -> None:
         config, model = self.job.config, self.job.model
         name = config.model.hf_assets_path
         self.tokenizer = load_tokenizer(name, self.recorded_tokenizer)
         self._check_vocabulary()
         self.eos = self.tokenizer.eos if model.mask_documents else None
         opener = Opener(self.tokenizer, model.vocab_size, config.training.data_cache)
-        self.corpus = Corpus(config, opener, last_row)
+        if config.training.pack_examples is None:
+            config = keys.updated(config, {"training.pack_examples": model.mask_documents})
+        self.corpus, self.read_options = (
+            Corpus(config, opener),
+            read_options(config.training, Source()),
+        )
         self.held_out = self._open_held_out(opener) if config.validation.enable else None
         opener.warn_of_idle_options()
+        self._check_packing()
         self.tokenizer_fits = not opener.foreign
         if opener.foreign:
             problem = f"{opener.foreign[0]} has ids that the tokenizer {name} lacks"
@@ -104,6 +134,20 @@ class BatchSource:
                     f"{problem}, so its documents' ends are unknown. Set model.hf_assets_path."
                 )
             log.warning("%s. Set model.hf_assets_path to get bits per byte and samples.", problem)
+
+    def _check_packing(self) -> None:
+        has_examples = any(source.has_loss_masks for source in self.corpus.sources)
+        asked, masks = self.job.requested.training.pack_examples, self.job.model.mask_documents
+        if has_examples and asked and not masks:
+            log.warning(
+                "Packed examples see each other. model.args.mask_documents = true stops that."
+            )
+        elif has_examples and asked is None and not masks:
+            log.info(
+                "Each example has a row to itself. model.args.mask_documents = true packs them."
+            )
+        elif not has_examples and asked is not None:
+            log.warning("training.pack_examples does nothing, since no source holds examples.")
 
     def _check_vocabulary(self) -> None:
         """Some published folders declare a special token that their model has no row for."""
@@ -124,9 +168,7 @@ class BatchSource:
 
     def _open_validation_data(self, opener: Opener) -> Opened:
         settings, training = self.job.config.validation, self.job.config.training
-        options = dataclasses.replace(
-            read_options(training, Source()), format=settings.input_format
-        )
+        options = dataclasses.replace(self.read_options, format=settings.input_format)
         trains_on_c4 = training.dataset == "c4" and not (training.dataset_path or training.sources)
         advice = ""
         if not (self.job.requested.validation.dataset or settings.dataset_path or trains_on_c4):
@@ -160,11 +202,9 @@ class BatchSource:
                     "a plug-in's source has rows to train on, and none to validate on. Set "
                     "validation.dataset_path, or --validation.no-enable."
                 )
-            if rows is not None:  # Each source gets a share, or the first would take all.
-                streams = [
-                    s[: max(1, rows // len(streams)) * settings.seq_len + 1] for s in streams
-                ]
-            held_out = HeldOut(streams, settings.seq_len, rows)
+            # Each source gets a share, or the first would take all.
+            each = None if rows is None else max(1, rows // len(streams))
+            held_out = HeldOut(streams, settings.seq_len, rows, each)
         if not held_out.rows:
             raise UserError(
                 "there is no text to validate on. Raise training.holdout, or set "

@@ -103,7 +103,13 @@ class Checkpointer:
 
     def is_due(self, step: int) -> bool:
         first = step == 1 and self.settings.enable_first_step_checkpoint
-        return first or step % self.settings.interval == 0
+        return first or step % self.settings.interval == 0 or self.is_kept(step)
+
+    def is_kept(self, step: int) -> bool:
+        """Whether `checkpoint.keep_every` keeps that step's save for good."""
+        every, phases = self.settings.keep_every, self.job.config.training.phases
+        ends_a_phase = any(phase.start_step == step + 1 for phase in phases)
+        return every is not None and (step % every == 0 or ends_a_phase)
 
     def wait(self) -> None:
         pending, self.pending = self.pending, None
@@ -125,7 +131,11 @@ class Checkpointer:
         model_only = finished and self.settings.last_save_model_only
         tensors, values = self._state_of_parts()
         tensors = self._weights(model_only) | ({} if model_only else tensors)
-        files = self._files(values, model_only) if self.world.rank == 0 else {}
+        files = (
+            self._files(values | {store.KEPT: self.is_kept(step)}, model_only)
+            if self.world.rank == 0
+            else {}
+        )
         target = self.folder / f"step-{step}"
         if last or self.settings.async_mode == "disabled":
             self._write(target, tensors, files, purge and not model_only, start)
@@ -217,7 +227,9 @@ class Checkpointer:
         store.save(target, tensors, files, self.writer)
         log.info("Saved %s in %.1f s.", target, time.perf_counter() - start)
         if first and purge:
-            store.purge(self.folder, self.settings.keep_latest_k, self.facts["run"]["id"])
+            store.purge(
+                self.folder, self.settings.keep_latest_k, self.facts["run"]["id"], self.is_kept
+            )
         torch.distributed.barrier(self.writer.group)
 
 

@@ -6,8 +6,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from titanlite.data.corpus import Corpus, TokenSource
+from titanlite.data.corpus import Corpus
 from titanlite.data.identity import TokenHash
+from titanlite.data.plugin_source import PluginSource
+from titanlite.data.token_source import TokenSource
 from titanlite.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -53,17 +55,24 @@ class Hashing:
 
 def changed_sources(state: Mapping[str, Any], corpus: Corpus) -> list[str]:
     """Say which sources have other tokens than they had in a checkpoint's `state`."""
-    pairs = enumerate(zip(state["data"]["sources"], corpus.sources, strict=False))
-    changed = []
-    for number, (before, source) in pairs:
-        is_same = before["content"] == source.identity["content"]
-        if isinstance(source, TokenSource) and HASHES not in state:
-            is_same = before["content"] == source.opened.first_release_fingerprint()
-        elif isinstance(source, TokenSource) and is_same and source.opened.hash:
-            is_same = _compare(source.opened.name, source.opened.hash, state[HASHES][number])
-        if not is_same:
-            changed.append(f"source {number + 1}'s content is other tokens")
-    return changed
+    return [
+        f"source {number + 1}'s content is other tokens"
+        for number, source in enumerate(corpus.sources[: len(state["data"]["sources"])])
+        if not has_same_tokens(state, number, source)
+    ]
+
+
+def has_same_tokens(
+    state: Mapping[str, Any], number: int, source: TokenSource | PluginSource
+) -> bool:
+    """Whether `source` has the tokens of the source with that `number` in a checkpoint's `state`."""
+    before = state["data"]["sources"][number]["content"]
+    if isinstance(source, TokenSource) and HASHES not in state:
+        return before == source.opened.first_release_fingerprint()
+    is_same = before == source.identity["content"]
+    if isinstance(source, TokenSource) and is_same and source.opened.hash:
+        return _compare(source.opened.name, source.opened.hash, state[HASHES][number])
+    return is_same
 
 
 def _compare(name: str, now: TokenHash, record: dict[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from titanlite.parallel.experts.capacities import Capacities
 from titanlite.parallel.experts.lanes import Lanes, Place, lanes_of
 from titanlite.parallel.experts.loads import Loads
 from titanlite.parallel.experts.operators import Link
-from titanlite.parallel.experts.sizes import Sizes
+from titanlite.parallel.experts.sizes import Routes, Sizes
 from titanlite.parallel.pair_dispatch import PairDispatcher
 
 CALM_STEPS = 10
@@ -63,6 +63,15 @@ class CapacityPolicy:
         self.lanes: dict[int, Lanes] = {}
         self.resizes = 0
         self.resize()
+
+    def take_routes(self, routes: Routes) -> None:
+        """For another number of tokens, the sizes start afresh, as they would in a resumed run."""
+        if routes.tokens != self.place.routes.tokens:
+            self.place = self.place._replace(routes=routes)
+            for link in self.links.values():
+                link.place = self.place
+            self.capacities, self.lanes = Capacities(routes, len(self.layers)), {}
+            self.resize()
 
     def resize(self) -> None:
         """Take up the capacities. Layers whose sizes are as they were keep their lanes."""

@@ -1,6 +1,7 @@
 """A job, resolved once: its config with no default left open, and all that follows from it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from titanlite import plugins
 from titanlite.checkpoint import store
 from titanlite.config import keys
 from titanlite.config.schema import Config
+from titanlite.data.timeline import Past
 from titanlite.errors import UserError
 from titanlite.metrics.records import run_folder
 from titanlite.models import resolve
@@ -21,11 +23,13 @@ from titanlite.nn.cost import Cost, cost
 from titanlite.ops.backends import Kernels, Target
 from titanlite.ops.devices import Capability
 from titanlite.parallel.experts.sizes import Routes, routes_of
-from titanlite.parallel.layout import Batching, Layout, plan_batching, plan_layout
+from titanlite.parallel.layout import Batching, Layout, plan_layout
 from titanlite.train.kernels import preferred_kernels
-from titanlite.train.trained import check_trained
+from titanlite.train.phases import Phase, resolve_phases
+from titanlite.train.trained import TrainedSizes, check_trained, trained_sizes
 
 DEFAULT_BALANCING = 1e-3
+NEW_RUN = Past()
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,15 @@ class Job:
     family: Family
     model: ModelConfig
     cost: Cost
+    """At `training.seq_len`."""
     layout: Layout
-    batching: Batching
+    past: Past | None
+    """The steps behind it. It is None while a run is known to go on, but not from where."""
+    phases: tuple[Phase, ...]
+    """Those that are left."""
+    phase: Phase
+    """The one that `batching` and `seq_len` are of: the first, or else that of `in_phase`."""
+    batchings: Mapping[Phase, Batching]
     target: Target
     kernels: Kernels
     """The preferred ones, until start-up has checked them on the device."""
@@ -46,6 +57,23 @@ class Job:
     """For each op that start-up chose by timing, its backends' milliseconds."""
     keeps: tuple[str, ...] = ()
     """Those of `could_keep` that the plan has found room for."""
+
+    @property
+    def batching(self) -> Batching:
+        return self.batchings[self.phase]
+
+    @property
+    def seq_len(self) -> int:
+        return self.phase.stretch.seq_len
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether any phase's steps have several microbatches."""
+        return any(batching.accumulation > 1 for batching in self.batchings.values())
+
+    @functools.cached_property
+    def trained(self) -> TrainedSizes:
+        return trained_sizes(self.model, self.config)
 
     @property
     def compile_is_optional(self) -> bool:
@@ -64,8 +92,7 @@ class Job:
         """
         parallelism, layout = self.config.parallelism, self.layout
         policy = parallelism.fsdp_reshard_after_forward
-        accumulates = self.batching.accumulation > 1 and layout.pipeline == 1
-        if not (self.target.is_gpu and accumulates):
+        if not (self.target.is_gpu and self.accumulates and layout.pipeline == 1):
             return ()
         if policy == "always" or self.offloads:
             return ()
@@ -86,7 +113,7 @@ class Job:
     def routes(self) -> Routes:
         """Only a job with expert parallelism has them."""
         layout, factor = self.layout, self.config.parallelism.expert_capacity_factor
-        tokens = self.batching.microbatch * self.config.training.seq_len // layout.sequence
+        tokens = self.batching.microbatch * self.seq_len // layout.sequence
         return routes_of(self.model, layout.expert, layout.expert_nodes, tokens, factor)
 
     def updated(
@@ -95,20 +122,27 @@ class Job:
         *,
         layout: Layout | None = None,
         compiled: bool | None = None,
+        past: Past | None = None,
     ) -> "Job":
         """Return the job with other `settings` of the same model and row length, or laid out anew.
 
         `compiled` decides an unset `compile.enable`.
         """
-        return _complete(
+        job = _complete(
             keys.updated(self.requested, settings or {}),
             self.family,
             self.model,
             self.cost,
             layout or self.layout,
+            past or self.past,
             self.target.capability,
             bool(self.config.compile.enable) if compiled is None else compiled,
         ).keeping(self.keeps)
+        same = (each for each in job.phases if each.number == self.phase.number and not past)
+        return job.in_phase(next(same, job.phase))
+
+    def in_phase(self, phase: Phase) -> "Job":
+        return dataclasses.replace(self, phase=phase)
 
     def keeping(self, keeps: Sequence[str]) -> "Job":
         return dataclasses.replace(self, keeps=tuple(keeps))
@@ -117,26 +151,31 @@ class Job:
         return dataclasses.replace(self, kernels=kernels)
 
 
-def resolve_job(config: Config, ranks: int | Layout, capability: Capability | None) -> Job:
+def resolve_job(
+    config: Config,
+    ranks: int | Layout,
+    capability: Capability | None,
+    past: Past | None = NEW_RUN,
+) -> Job:
     """Refuse a job that cannot run on that many such cards. An unset `compile.enable` is left off.
 
     A layout in place of `ranks` overrides the config's.
     """
     try:
-        family, model = resolve(config, allow_unbuilt=_continues_a_run(config))
+        family, model = resolve(config, allow_unbuilt=continues_a_run(config))
     except UserError as error:
         raise UserError(f"{error}{plugins.advice(run_folder(config) / 'run.json')}") from None
     check_trained(model, config)
     layout = ranks if isinstance(ranks, Layout) else plan_layout(config, model, ranks)
     model_cost = cost(model, config.training.seq_len)
-    return _complete(config, family, model, model_cost, layout, capability, compiled=False)
+    return _complete(config, family, model, model_cost, layout, past, capability, compiled=False)
 
 
 def checkpoint_folder(config: Config) -> Path:
     return run_folder(config) / Path(config.checkpoint.folder).expanduser()
 
 
-def _continues_a_run(config: Config) -> bool:
+def continues_a_run(config: Config) -> bool:
     return bool(config.checkpoint.initial_load_path or store.saved_steps(checkpoint_folder(config)))
 
 
@@ -146,6 +185,7 @@ def _complete(
     model: ModelConfig,
     model_cost: Cost,
     layout: Layout,
+    past: Past | None,
     capability: Capability | None,
     compiled: bool,
 ) -> Job:
@@ -153,10 +193,16 @@ def _complete(
         layout = layout.on_nodes_of(per_node)
     elif requested.debug.deterministic or requested.debug.layout_invariant:
         layout = layout.on_nodes_of(1)  # Two hops add in an order that would depend on the nodes.
-    batching = plan_batching(requested, layout)
+    rows = requested.training.global_batch_size
+    rows = requested.training.local_batch_size * layout.data if rows == -1 else rows
+    phases, in_steps = resolve_phases(requested, rows, past or NEW_RUN)
+    # A run may move to ranks that only its later phases suit.
+    phases = phases if past else phases[-1:]
+    batchings = {phase: phase.batching(requested, layout) for phase in phases}
     dtype = _compute_dtype(requested, capability)
     defaults: dict[str, Any] = {
-        "training.global_batch_size": batching.rows,
+        **in_steps,
+        "training.global_batch_size": rows,
         "training.mixed_precision_param": dtype,
     }
     if requested.debug.layout_invariant:
@@ -169,8 +215,21 @@ def _complete(
     if model.moe_layers:
         defaults |= _balancing(requested, family.has_balancing_bias(model))
     config, target = keys.updated(requested, defaults), Target(capability, getattr(torch, dtype))
-    kernels = preferred_kernels(config, model, target, layout)
-    return Job(requested, config, family, model, model_cost, layout, batching, target, kernels)
+    accumulates = any(batching.accumulation > 1 for batching in batchings.values())
+    return Job(
+        requested=requested,
+        config=config,
+        family=family,
+        model=model,
+        cost=model_cost,
+        layout=layout,
+        past=past,
+        phases=tuple(phases),
+        phase=phases[0],
+        batchings=batchings,
+        target=target,
+        kernels=preferred_kernels(config, model, target, layout, accumulates),
+    )
 
 
 def _compute_dtype(config: Config, capability: Capability | None) -> str:

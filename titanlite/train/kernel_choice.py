@@ -101,7 +101,9 @@ def _kept_choices(earlier: Mapping[str, Any] | None, world: World) -> dict[str, 
 
 def _on_every_rank(op: str, job: Job, world: World) -> tuple[list[str], list[str]]:
     """Return the backends that all ranks have, best first, and those of them worth timing."""
-    mine = in_order_of_preference(op, job.config, job.model, job.target, job.layout)
+    mine = in_order_of_preference(
+        op, job.config, job.model, job.target, job.layout, job.accumulates
+    )
     rivals = [
         name
         for name in mine

@@ -83,7 +83,7 @@ def fastest_first(names: Sequence[str], times: Times) -> list[str]:
 def trial_of(op: str, job: Job) -> trials.Trial:
     """Return the shapes of one microbatch on one rank."""
     model, layout, rows = job.model, job.layout, job.batching.microbatch
-    seq = job.config.training.seq_len
+    seq = job.seq_len
     if op == "experts":
         tokens, peers = rows * seq // layout.sequence, layout.expert
         from_each, capacity = tokens, None

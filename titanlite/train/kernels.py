@@ -9,7 +9,7 @@ from titanlite.nn.config import ModelConfig
 from titanlite.ops import backends
 from titanlite.ops.attention.causal import has_widths
 from titanlite.ops.backends import ATTENTION_OPS, Kernels, Target
-from titanlite.parallel.layout import Layout, plan_batching
+from titanlite.parallel.layout import Layout
 from titanlite.transforms.lora import adapts_experts
 from titanlite.transforms.quantize import recipes
 
@@ -43,7 +43,7 @@ def named_backend(op: str, config: Config) -> str:
 
 
 def preferred_kernels(
-    config: Config, model: ModelConfig, target: Target, layout: Layout
+    config: Config, model: ModelConfig, target: Target, layout: Layout, accumulates: bool
 ) -> Kernels:
     """Return what a job runs on `target` if every check passes."""
     compiled = config.compile.components if config.compile.enable else []
@@ -53,7 +53,8 @@ def preferred_kernels(
         loss_compiler=config.compile.backend if "loss" in compiled else "",
     )
     for op in ops_of(model):
-        kernels = kernels.using(op, in_order_of_preference(op, config, model, target, layout)[0])
+        names = in_order_of_preference(op, config, model, target, layout, accumulates)
+        kernels = kernels.using(op, names[0])
     return kernels
 
 
@@ -67,7 +68,7 @@ def compiled_parts(config: Config, kernels: Kernels) -> list[str]:
 
 
 def in_order_of_preference(
-    op: str, config: Config, model: ModelConfig, target: Target, layout: Layout
+    op: str, config: Config, model: ModelConfig, target: Target, layout: Layout, accumulates: bool
 ) -> list[str]:
     names, named = backends.candidates(op, target), named_backend(op, config)
     if op in ATTENTION_OPS:
@@ -85,7 +86,7 @@ def in_order_of_preference(
                 f'kernels.experts = "{named}" has no LoRA and no 8-bit experts. Set it to "auto".'
             )
     rounds_moments = config.optimizer.moment_dtype == "bfloat16"
-    why = why_gradients_are_wide(config, target, layout) if op == "update" else None
+    why = why_gradients_are_wide(config, target, layout, accumulates) if op == "update" else None
     if why and not rounds_moments:
         names = ["torch"]
         if named == "triton":
@@ -110,7 +111,9 @@ def _check_named_attention(config: Config, model: ModelConfig, target: Target) -
     raise UserError(f'kernels.attention = "{named}" {problem}. Set it to "auto".')
 
 
-def why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> str | None:
+def why_gradients_are_wide(
+    config: Config, target: Target, layout: Layout, accumulates: bool
+) -> str | None:
     """Say why no gradient reaches Triton's kernels in 16 bits, if none does."""
     training = config.training
     if config.debug.layout_invariant:  # The exact sums take each microbatch's as it is.
@@ -119,7 +122,7 @@ def why_gradients_are_wide(config: Config, target: Target, layout: Layout) -> st
         return "the job does not compute in bfloat16 with float32 weights"
     if layout.expert != layout.ranks or (training.enable_cpu_offload and target.is_gpu):
         return "FSDP holds every weight"
-    if plan_batching(config, layout).accumulation > 1:
+    if accumulates:
         return "the gradients of several microbatches add up in float32"
     if config.optimizer.name in plugins.OPTIMIZERS or training.callbacks:
         return "plug-ins are given float32 gradients"

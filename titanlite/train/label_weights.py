@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from titanlite.nn.context import Inputs
 from titanlite.ops.loss import IGNORE
@@ -16,25 +17,25 @@ from titanlite.parallel.mesh import World
 
 def with_label_weights(
     microbatches: Sequence[Inputs], world: World, has_loss_masks: bool
-) -> list[Inputs]:
-    """Weigh each depth of multi-token prediction, and the language loss if it has masks."""
+) -> tuple[list[Inputs], Tensor]:
+    """Weigh each depth of multi-token prediction, and the language loss if it has masks.
+
+    Also return how many of the step's labels count in the language loss.
+    """
     labels = [
         torch.stack([each.labels, *(ahead.labels for ahead in each.context.ahead)])
         for each in microbatches
     ]
-    counts = (torch.stack(labels) != IGNORE).sum((2, 3))  # [microbatches, 1 + depths]
-    totals = counts.sum(0)
+    totals = (torch.stack(labels) != IGNORE).sum((0, 2, 3), dtype=torch.int32)
     if world.stage_ranks > 1:
         dist.all_reduce(totals, group=world.stage_group)
     own, *deeper = totals.clamp(min=1).float().reciprocal()
 
     weighted = []
-    for (tokens, its_labels, context), count in zip(microbatches, counts.float(), strict=True):
+    for tokens, its_labels, context in microbatches:
         pairs = zip(context.ahead, deeper, strict=True)
         context = replace(context, ahead=tuple(a._replace(label_weight=w) for a, w in pairs))
         if has_loss_masks:
             context = replace(context, label_weight=own)
-        if has_loss_masks and world.pipeline_rank == 0:
-            context.outputs.add_stat("loss_tokens", count[0])
         weighted.append(Inputs(tokens, its_labels, context))
-    return weighted
+    return weighted, totals[0]

@@ -17,10 +17,12 @@ from titanlite.parallel.mesh import World
 from titanlite.runtime import signals
 from titanlite.runtime.device import manual_gc
 from titanlite.runtime.watchdog import Watchdog
+from titanlite.train.announce import describe_step, rates_of
 from titanlite.train.faults import Faults
 from titanlite.train.job import Job
+from titanlite.train.phases import Phase
 from titanlite.train.start import Trainer, start
-from titanlite.train.state import TrainState
+from titanlite.train.state import TrainState, enter_phase
 from titanlite.train.step import train_step
 from titanlite.train.validation import validate
 
@@ -66,6 +68,7 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
     state, batches, checkpointer, logger, graph = trainer
     config, world, done = state.job.config, state.world, batches.start.step
     steps = range(done + 1, config.training.steps + 1)
+    phases = {phase.first_step: phase for phase in state.job.phases[1:]}
     busy_s = 0.0
     watchdog.set_timeout(_first_timeout(state.job))
     with (
@@ -74,6 +77,9 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
         manual_gc(),
     ):
         for step in steps:
+            if step in phases:
+                trainer = _enter(trainer, phases[step], watchdog)
+                state = trainer.state
             began = time.perf_counter()
             batch, lr = next(upcoming), learning_rate(config, step)
             data_s = time.perf_counter() - began
@@ -90,6 +96,8 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
             if stats.skipped:
                 log.warning("Step %d is skipped: %s.", step, stats.skipped)
             extra = {"lr": lr, "tokens": batches.position.tokens, "data_s": data_s}
+            if config.training.phases:
+                extra["phase"] = state.job.phase.number
             faults = Faults(world, config.comm.train_timeout_seconds)
             if stats.notes["stop"].max() == signals.FAULT:
                 faults.share(upcoming.error)
@@ -105,15 +113,27 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
                 profile(step)
                 _save(trainer, step, stats, is_last, saves, faults)
             faults.raise_first()
-            if step == steps[0]:
+            if step == state.job.phase.first_step:
                 _end_warm_up(state, watchdog)
-            elif graph and step == steps[1]:  # A replay shows no progress until it ends.
+            elif graph and step == state.job.phase.first_step + 1:
+                # A replay shows no progress until it ends.
                 watchdog.set_timeout(config.comm.train_timeout_seconds + math.ceil(2 * seconds))
             if is_last:
                 break
             if step % config.training.gc_freq == 0:
                 gc.collect(1)
     return step
+
+
+def _enter(trainer: Trainer, phase: Phase, watchdog: Watchdog) -> Trainer:
+    """A phase's first step may compile, as a launch's does."""
+    watchdog.set_timeout(_first_timeout(trainer.state.job))
+    state = enter_phase(trainer.state, phase)
+    log.info(
+        "Phase %d begins at step %d: %s.", phase.number, phase.first_step, describe_step(state.job)
+    )
+    trainer.logger.enter_phase(rates_of(state.job, trainer.logger.rates.peak_flops))
+    return trainer._replace(state=state)
 
 
 def _first_timeout(job: Job) -> int:

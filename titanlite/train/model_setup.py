@@ -120,7 +120,8 @@ def pipeline_split(part: RankModel) -> None:
 
 
 def pipeline_cuts(job: Job) -> list[range]:
-    tokens = job.batching.microbatch * job.config.training.seq_len // job.layout.sequence
+    last = job.in_phase(job.phases[-1])  # So every launch of a run has the same cuts.
+    tokens = last.batching.microbatch * last.seq_len // job.layout.sequence
     return balance(job.cost, tokens, job.layout.stages)
 
 
@@ -168,13 +169,18 @@ def invariant_sums(part: RankModel) -> None:
     job, world, config = part.job, part.world, part.job.config
     if not config.debug.layout_invariant:
         return
-    terms = job.batching.rows // job.batching.microbatch * job.layout.sequence
-    part.exact_sums = GradientSums(world, part.trained_names, terms, job.kernels.update)
+    part.exact_sums = GradientSums(
+        world, part.trained_names, gradient_terms(job), job.kernels.update
+    )
     group = ALONE if world.expert_mesh is None else Group.of(world.expert_mesh)
     capacity_factor = config.parallelism.expert_capacity_factor
     dispatchers = apply_pair_dispatch(part.model, group, capacity_factor, part.exact_sums)
     part.dispatch = PlainPolicy(dispatchers, _is_exact(job))
     keep_language_losses(part.model)
+
+
+def gradient_terms(job: Job) -> int:
+    return job.batching.rows // job.batching.microbatch * job.layout.sequence
 
 
 def recompute(part: RankModel) -> None:
@@ -227,8 +233,10 @@ def cast_unsharded(part: RankModel) -> None:
         return
     # Kept copies raise the peak. With several microbatches, the gradients are in it as well.
     policy = job.config.parallelism.fsdp_reshard_after_forward
-    frees = policy == "always" or (job.batching.accumulation > 1 and not job.keeps_gathered)
-    are_wide = why_gradients_are_wide(job.config, job.target, job.layout) is not None
+    frees = policy == "always" or (job.accumulates and not job.keeps_gathered)
+    are_wide = (
+        why_gradients_are_wide(job.config, job.target, job.layout, job.accumulates) is not None
+    )
     casting = Casting(dtype, frees, widens_gradients=are_wide or job.kernels.update != "triton")
     if job.layout.ranks == 1:
         cast_whole_model(model, casting)

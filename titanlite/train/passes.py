@@ -32,16 +32,20 @@ def run_passes(state: TrainState, batch: Batch, notes: Notes, exact_dispatch: bo
     """This is what a CUDA graph records, if the batch is already on the device."""
     numbered = enumerate(batch.microbatches, state.world.data_rank * len(batch.microbatches))
     microbatches = [inputs(state, part, batch, number) for number, part in numbered]
+    shared = {}
     if batch.has_loss_masks or state.job.model.mtp_layers:
-        microbatches = with_label_weights(microbatches, state.world, batch.has_loss_masks)
+        microbatches, shared["loss_tokens"] = with_label_weights(
+            microbatches, state.world, batch.has_loss_masks
+        )
     state.dispatch.prepare(exact_dispatch)
     with state.buffers.unchanged():
         loss = state.runner.train(microbatches)
     outputs = [each.context.outputs for each in microbatches]
     loads = state.dispatch.take_loads()
     state.dispatch.prepare(exact=True)  # Validation and callbacks run the model on other batches.
-    peaks = state.qk_clip.take_peaks(outputs) if state.qk_clip else None
-    return state.collector.collect(loss, outputs, notes, loads, peaks)
+    if state.qk_clip:
+        shared["attention_peaks"] = state.qk_clip.take_peaks(outputs)
+    return state.collector.collect(loss, outputs, notes, loads, shared)
 
 
 def rebalance(state: TrainState, stats: DeviceStats) -> None:

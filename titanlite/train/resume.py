@@ -19,16 +19,19 @@ from titanlite.checkpoint.weights import Checkpoint, WeightSource
 from titanlite.config import keys
 from titanlite.config.load import read_text
 from titanlite.data.formats import BY_NAME
+from titanlite.data.timeline import Past, Position
 from titanlite.errors import UserError
 from titanlite.metrics.records import run_folder
+from titanlite.models.hf import ROPE_ARGS
 from titanlite.nn.decoder import Decoder
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import locate
-from titanlite.train.batches import BatchSource, Position
+from titanlite.train.batches import BatchSource
 from titanlite.train.checkpointer import changes_under_lora, export_folder
-from titanlite.train.data_hashes import HASHES, changed_sources
+from titanlite.train.data_hashes import HASHES
 from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
+from titanlite.train.resume_data import resume_data
 from titanlite.train.state import TrainState
 from titanlite.train.used_plugins import warn_of_changed_plugins
 from titanlite.transforms import lora
@@ -37,11 +40,15 @@ log = logging.getLogger(__name__)
 
 OF_A_LAUNCH = (
     *("job.", "checkpoint.", "metrics.", "profiling.", "comm.", "parallelism.", "compile."),
-    *("activation_checkpoint.", "training.steps", "training.local_batch_size"),
+    *("activation_checkpoint.", "training.steps", "training.tokens", "training.local_batch_size"),
     *("validation.", "kernels.", "training.gc_freq", "training.data_cache"),
     *("training.workspace_mib", "training.enable_cpu_offload"),
 )
 """Settings that may change between the launches of one attempt at some steps."""
+OF_CONTEXT = {"mask_documents", "rope_theta", "rope_scaling", "mscale", "sliding_window"}.union(
+    *ROPE_ARGS.values()
+)
+"""The model's keys that a branch may change, as for a longer context. No weight depends on them."""
 
 
 class ResumePlan:
@@ -92,6 +99,10 @@ class ResumePlan:
         """What a checkpoint records of its run."""
 
     @property
+    def past(self) -> Past:
+        return Past.of(self.resumed.state) if self.resumed else Past()
+
+    @property
     def position(self) -> Position:
         return Position(**self.resumed.state["position"]) if self.resumed else Position()
 
@@ -102,7 +113,8 @@ class ResumePlan:
             return {}
         config, state, settings = self.job.requested, self.resumed.state, {}
         if config.training.global_batch_size == -1:  # Whatever the number of ranks is now.
-            settings["training.global_batch_size"] = state["global_batch_size"]
+            rows = state["global_batch_size"] if self.in_place else self.past.stretches[-1].rows
+            settings["training.global_batch_size"] = rows
         read_by_name = self._settings_before().get("training.input_format") == BY_NAME
         if read_by_name and not (config.training.input_format or config.checkpoint.allow_new_data):
             settings["training.input_format"] = BY_NAME
@@ -124,21 +136,9 @@ class ResumePlan:
 
     def restore_position(self, batches: BatchSource) -> None:
         if self.resumed is None:
-            return
-        state = self.resumed.state
-        sources = self.world.on_first(lambda: changed_sources(state, batches.corpus))
-        settings = _changes(_flat_data(state["data"]), _flat_data(batches.identity))
-        changes = ", ".join(filter(None, [settings, *sources]))
-        if changes and not self.job.config.checkpoint.allow_new_data:
-            raise UserError(
-                f"{self.resumed.path} was trained on other rows: {changes}.\n"
-                "Restore the data and those settings, start afresh in another job.dump_folder, or "
-                "go on with the new data by --checkpoint.allow_new_data."
-            )
-        restore(batches, self.resumed)
-        if changes:
-            log.warning("The data has changed (%s), so reading starts at its first row.", changes)
-            batches.go_to_first_row()
+            batches.begin()
+        else:
+            resume_data(batches, self.resumed, self._settings_before(), is_branch=not self.in_place)
 
     def is_stored(self, name: str) -> bool:
         """Whether the weights have this tensor. A run may add layers of multi-token prediction."""
@@ -178,6 +178,8 @@ class ResumePlan:
         known = {key for of_rank in read for key in of_rank} | _state_of_frozen(state, resumed)
         check_all_read(resumed, prefixes, known)
         log.info("Resuming from %s.", resumed.path)
+        if not self.in_place:
+            log.info("This is a branch: it keeps the optimizer and the positions in the data.")
         warn_of_changed_plugins(state.job, resumed.state.get("plugins", []))
         if changes := self.changed_settings(state.job):
             log.warning("Changed since that checkpoint: %s.", changes)
@@ -185,7 +187,9 @@ class ResumePlan:
     def changed_settings(self, job: Job) -> str:
         # A key that is newer than the checkpoint has not changed if it is at its default.
         before = _without_unset(keys.defaults()) | self._settings_before()
-        return _changes(before, keys.flatten(job.config.model_dump(mode="json", exclude_none=True)))
+        return keys.changes(
+            before, keys.flatten(job.config.model_dump(mode="json", exclude_none=True))
+        )
 
     def clear_later_checkpoints(self) -> None:
         """The steps after the one resumed will be saved anew. What is there now is kept aside."""
@@ -307,7 +311,8 @@ class ResumePlan:
         changes = ", ".join(
             f"{name} was {old!r} and is {new!r}" for name, (old, new) in differences.items()
         )
-        if changes and self.resumed:
+        is_allowed = not self.in_place and differences.keys() <= OF_CONTEXT
+        if changes and self.resumed and not is_allowed:
             raise UserError(
                 f"{weights.path} is of another model: {changes}.\nRestore the [model] section, or "
                 "start afresh in another job.dump_folder."
@@ -333,7 +338,7 @@ class ResumePlan:
         if self.resumed is None:
             return
         before = self.resumed.state.get("lora")
-        if changes := _changes(_without_path(before), _without_path(self.lora)):
+        if changes := keys.changes(_without_path(before), _without_path(self.lora)):
             raise UserError(
                 f"{self.resumed.path} was trained with other adapters or on another base: {changes}.\n"
                 "Restore [lora] and the base model, or start afresh in another job.dump_folder."
@@ -359,20 +364,3 @@ def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:
 def _without_path(record: dict[str, Any] | None) -> dict[str, Any]:
     places = ("base", "base_relative")
     return {f"lora {key}": value for key, value in (record or {}).items() if key not in places}
-
-
-def _flat_data(identity: dict[str, Any]) -> dict[str, Any]:
-    sources = {
-        f"source {number}'s {key}": value
-        for number, source in enumerate(identity["sources"], 1)
-        for key, value in source.items()
-        if key != "content"
-    }
-    return {key: value for key, value in identity.items() if key != "sources"} | sources
-
-
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
-    changed = [key for key in before | now if before.get(key) != now.get(key)]
-    return ", ".join(
-        f"{key} was {before.get(key, 'unset')} and is {now.get(key, 'unset')}" for key in changed
-    )

@@ -54,11 +54,11 @@ def start(
     requests: StopRequests,
 ) -> Trainer | None:
     """Make everything ready for the next step. Return nothing if no step is left."""
-    steps = job.config.training.steps
     plan = ResumePlan(job, world)
     done = plan.position.step
     compiled = is_compiled(job.requested, world, plan.was_compiled)
-    job = job.updated(plan.inherited_settings, compiled=compiled)
+    job = job.updated(plan.inherited_settings, compiled=compiled, past=plan.past)
+    steps = job.config.training.steps
     warn_of_idle_settings(job)
     check_last_save(job)
     tokenizer = plan.resumed.state["data"]["tokenizer"] if plan.resumed else None
@@ -67,8 +67,7 @@ def start(
         world.on_first(functools.partial(check_tokenizer, job.config, plan.weights, tokenizer))
     job = check_fit(job)
 
-    last_row = plan.position.row + max(0, steps - done) * job.batching.rows
-    batches = BatchSource(job, world, last_row, tokenizer)
+    batches = BatchSource(job, world, tokenizer)
     stack.callback(batches.hashing.stop)
     plan.restore_position(batches)
     check_agreement({f"data ({key})": value for key, value in batches.identity.items()})
@@ -113,8 +112,7 @@ def _metadata(job: Job, plan: ResumePlan, batches: BatchSource) -> metadata.Meta
     source = plan.weights  # Under LoRA this is the base, which knows nothing of the run so far.
     if plan.resumed and metadata.STATE_KEY in plan.resumed.state:
         source = plan.resumed
-    seq_len = job.config.training.seq_len
-    return metadata.metadata_of_run(source, job.model, batches.tokenizer, seq_len)
+    return metadata.metadata_of_run(source, job.model, batches.tokenizer, job.seq_len)
 
 
 def _make_way(job: Job, plan: ResumePlan, step_records: records.StepRecords) -> None:

@@ -1,7 +1,7 @@
 """A model that is ready to train, and all else that a step reads or changes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from titanlite.checkpoint.stateful import Stateful
@@ -19,10 +19,11 @@ from titanlite.parallel.runner import Runner
 from titanlite.parallel.shards import locate
 from titanlite.train.batch_load import BatchLoad
 from titanlite.train.callbacks import Callbacks
-from titanlite.train.dispatch_policy import DispatchPolicy
+from titanlite.train.dispatch_policy import CapacityPolicy, DispatchPolicy
 from titanlite.train.job import Job
 from titanlite.train.kernel_choice import with_chosen_kernels
-from titanlite.train.model_setup import TRANSFORMS, RankModel, set_up_model
+from titanlite.train.model_setup import TRANSFORMS, RankModel, gradient_terms, set_up_model
+from titanlite.train.phases import Phase
 from titanlite.transforms.compile import BlockCompiler
 
 
@@ -67,13 +68,24 @@ def build_state(
     return state_of(part)  # An optimizer may copy the weights, so they come first.
 
 
+def enter_phase(state: TrainState, phase: Phase) -> TrainState:
+    """Tell the parts that depend on a step's size. They end up as a resumed run would build them."""
+    job, runner = state.job.in_phase(phase), state.runner
+    if runner.pipeline:
+        runner.pipeline.set_shapes(job.batching, job.seq_len)
+    if runner.exact_sums:
+        runner.exact_sums.terms = gradient_terms(job)
+    if isinstance(state.dispatch, CapacityPolicy):
+        state.dispatch.take_routes(job.routes)
+    return replace(state, job=job)
+
+
 def state_of(part: RankModel) -> TrainState:
     job, world, config = part.job, part.world, part.job.config
     pipeline = None
     if job.layout.pipeline > 1:
-        seq_len = config.training.seq_len
         pipeline = Pipeline(
-            part.stages, world, job.batching, seq_len, job.target.dtype, job.offloads
+            part.stages, world, job.batching, job.seq_len, job.target.dtype, job.offloads
         )
     names, sums = part.trained_names, part.exact_sums
     collector = (

@@ -45,7 +45,9 @@ class StepGraph:
             0 if part.documents is None else len(part.documents) for part in batch.microbatches
         )
         notes = {**notes, "offsets": needed}
-        shapes = self.state.dispatch.resizes, self.offsets, batch.rows, batch.tokens
+        if self.earlier and _size(self.earlier[-1]) != _size(batch):
+            self.earlier.clear()
+        shapes = self.state.dispatch.resizes, self.offsets, _size(batch)
         # New shapes may need new kernels, which an ungraphed step builds.
         has_same_shapes, self.shapes = shapes == self.shapes, shapes
         if not has_same_shapes:
@@ -115,6 +117,10 @@ class StepGraph:
         log.warning("CUDA graphs are turned off, since %s.", why)
         self.has_failed = True
         self.release()
+
+
+def _size(batch: Batch) -> object:
+    return batch.rows, batch.microbatches[0].tokens.shape, batch.has_loss_masks
 
 
 def difference(replayed: StepStats, plain: StepStats) -> str | None:

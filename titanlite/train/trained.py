@@ -1,5 +1,7 @@
 """Which of the whole model's parameters a job trains, and in which groups."""
 
+from typing import NamedTuple
+
 import torch
 
 from titanlite.config.schema import Config
@@ -7,9 +9,16 @@ from titanlite.errors import UserError
 from titanlite.nn.config import ModelConfig
 from titanlite.nn.decoder import Decoder, meta_decoder
 from titanlite.nn.mtp import MtpBlock
+from titanlite.nn.roles import parameter_roles
 from titanlite.optim import groups
+from titanlite.optim.muon import is_for_muon
 from titanlite.optim.qk_clip import check_qk_clip
 from titanlite.transforms.lora import add_adapters
+
+
+class TrainedSizes(NamedTuple):
+    parameters: int
+    by_muon: int
 
 
 def freeze(model: Decoder, config: Config) -> None:
@@ -26,10 +35,13 @@ def before_groups(model_config: ModelConfig, config: Config) -> Decoder:
     return model
 
 
-def trained_sizes(model_config: ModelConfig, config: Config) -> dict[str, int]:
+def trained_sizes(model_config: ModelConfig, config: Config) -> TrainedSizes:
     model = before_groups(model_config, config)
     groups.freeze(model, config.optimizer)
-    return {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
+    roles, has_muon = parameter_roles(model), config.optimizer.name == "Muon"
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    by_muon = [p for name, p in trained.items() if has_muon and is_for_muon(roles[name], p)]
+    return TrainedSizes(sum(p.numel() for p in trained.values()), sum(p.numel() for p in by_muon))
 
 
 def check_trained(model_config: ModelConfig, config: Config) -> None:

@@ -1,0 +1,86 @@
+"""How a run goes on in its data: as it was, as a branch with another mix, or from the first row."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from titanlite.checkpoint.stateful import restore
+from titanlite.checkpoint.weights import Checkpoint
+from titanlite.config import keys
+from titanlite.errors import UserError
+from titanlite.train.batches import BatchSource
+from titanlite.train.data_hashes import changed_sources
+from titanlite.train.known_sources import KnownSources
+from titanlite.train.phases import begun_phases
+
+log = logging.getLogger(__name__)
+
+
+def resume_data(
+    batches: BatchSource, resumed: Checkpoint, settings_before: Mapping[str, Any], is_branch: bool
+) -> None:
+    state, config = resumed.state, batches.job.config
+    if is_branch and not config.checkpoint.allow_new_data:
+        _branch(batches, resumed)
+        return
+    step, phases = state["position"]["step"], config.training.model_dump()["phases"]
+    before = begun_phases(settings_before.get("training.phases", []), step)
+    of_phases = keys.changes(before, begun_phases(phases, step))
+    count = len(state["data"]["sources"])
+    settings = keys.changes(_flat(state["data"], count), _flat(batches.identity, count))
+    sources = batches.world.on_first(lambda: changed_sources(state, batches.corpus))
+    changes = ", ".join(filter(None, [settings, *sources, of_phases]))
+    if not changes:
+        restore(batches, resumed)
+    elif config.checkpoint.allow_new_data:
+        log.warning("The data has changed (%s), so reading starts at its first row.", changes)
+        batches.begin()
+    elif changes == of_phases:
+        raise UserError(
+            f"{resumed.path} was trained in other phases: {changes}.\nRestore the entries of "
+            f"training.phases that have begun. To change the run from here, add one with start_step = {step + 1}."
+        )
+    else:
+        raise _other_rows(resumed, changes)
+
+
+def _branch(batches: BatchSource, parent: Checkpoint) -> None:
+    """The row length and the mix may be others. Each source that the parent read keeps its place."""
+    state, corpus, before = parent.state, batches.corpus, KnownSources.of(parent.state)
+    known = batches.world.on_first(lambda: before.in_branch(state, corpus))
+    was, now = (
+        {key: data[key] for key in ("debug.seed", "tokenizer")}
+        for data in (state["data"], batches.identity)
+    )
+    for number, (source, slot) in enumerate(zip(corpus.sources, known.slots, strict=True), 1):
+        if slot < len(before.sources):
+            key = f"source {number}'s held_out"
+            was[key], now[key] = before.sources[slot]["held_out"], source.identity["held_out"]
+    if changes := keys.changes(was, now):
+        raise _other_rows(parent, changes)
+    for source, slot in zip(corpus.sources, known.slots, strict=True):
+        if slot >= len(before.sources):
+            log.warning(
+                "%s has not read %s, which starts at its first row.", parent.path, source.name
+            )
+    batches.begin(known)
+
+
+def _other_rows(resumed: Checkpoint, changes: str) -> UserError:
+    return UserError(
+        f"{resumed.path} was trained on other rows: {changes}.\n"
+        "Restore the data and those settings, start afresh in another job.dump_folder, or go on "
+        "with the new data by --checkpoint.allow_new_data. To change the mix or the row length, add "
+        "an entry to training.phases."
+    )
+
+
+def _flat(identity: Mapping[str, Any], sources_before: int) -> dict[str, Any]:
+    """A source that is added with no weight, for a later phase, changes nothing."""
+    sources = {
+        f"source {number}'s {key}": value
+        for number, source in enumerate(identity["sources"], 1)
+        for key, value in source.items()
+        if key != "content" and (source["quota"] or number <= sources_before)
+    }
+    return {key: value for key, value in identity.items() if key != "sources"} | sources

@@ -43,6 +43,7 @@ SECTIONS = {
         "routing": Part("parts.routing", "replays and padding under real routing, on four ranks"),
         "transfers": Part("parts.transfers", "the work that hides the tokens' transfers (dry GPU)"),
         "muon": Part("parts.muon", "the tokens that Muon needs to reach AdamW's loss"),
+        "update": Part("parts.update", "what Muon and moments in bf16 cost and save (dry GPU)"),
         "ranks": Part("parts.ranks", "start-up, a step and a save's plan at 2,048 fake ranks"),
         "activations": Part("parts.activations", "what a rank keeps under each layout (dry GPU)"),
         "invariance": Part("parts.invariance", "what debug.layout_invariant costs (dry GPU)"),

@@ -4,7 +4,7 @@ import torch
 from tests.support.devices import DEVICES, assert_matches, normal
 from tests.support.operators import Trace
 from titanlite.ops.backends import Kernels
-from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
+from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss
 from titanlite.ops.matmul import linear_fp32
 
 ROWS, DIM, VOCAB = 37, 16, 101
@@ -25,11 +25,12 @@ def test_loss_matches_the_reference(workspace, ignored, needs, device):
     )
 
 
+@pytest.mark.parametrize("z_coeff", [0, 0.1])
 @pytest.mark.parametrize(("training", "matmuls"), [(True, 12), (False, 4)])
-def test_full_logits_never_exist_and_no_matmul_is_wasted(training, matmuls):
+def test_full_logits_never_exist_and_no_matmul_is_wasted(training, matmuls, z_coeff):
     x, weight = normal("cpu", (ROWS, DIM), (VOCAB, DIM))
     with Trace() as trace, torch.set_grad_enabled(training):
-        loss = linear_loss(x, weight, LABELS, 1.0, Kernels(4 * VOCAB * 10, ""))
+        loss, _ = linear_loss_and_z(x, weight, LABELS, 1.0, Kernels(4 * VOCAB * 10, ""), z_coeff)
         if training:
             loss.backward()
     assert max(s.numel() for _, shapes in trace.calls for s in shapes) == VOCAB * DIM

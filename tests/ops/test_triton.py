@@ -24,7 +24,7 @@ from titanlite.ops.backends import Kernels
 from titanlite.ops.experts import stages
 from titanlite.ops.experts.grouped import sort_pairs
 from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
-from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
+from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss
 
 pytest.importorskip("triton")
 
@@ -137,6 +137,30 @@ def _loss(device, vocab, training):
 @pytest.mark.parametrize(("vocab", "training"), [(101, True), (9001, True), (9001, False)])
 def test_loss_matches_the_reference(vocab, training, device):
     on_device(device, _loss, vocab, training)
+
+
+def _z_loss(device, backend, compiler):
+    labels = torch.tensor([0, 100, IGNORE, 7, 50], device=device)
+    kernels = Kernels(4 * 101 * 3, "", loss=backend, loss_compiler=compiler)
+    x, weight = normal(device, (len(labels), 16), (101, 16))
+
+    def plain(x, weight):
+        z = (x @ weight.T).logsumexp(-1)[labels != IGNORE].square().sum()
+        return 0.3 * (F.cross_entropy(x @ weight.T, labels, reduction="sum") + 0.05 * z)
+
+    def fast(x, weight):
+        loss, z = linear_loss_and_z(x, weight, labels, 0.3, kernels, 0.05)
+        return loss + 0.05 * z
+
+    assert_matches(fast, plain, [x, weight])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "kernels", [("triton", ""), ("torch", ""), ("torch", "aot_eager")], ids=str
+)
+def test_each_kernel_has_the_z_losss_gradient(kernels, device):
+    on_device(device, _z_loss, *kernels)
 
 
 def _in_place(device, vocab):

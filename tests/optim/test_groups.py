@@ -77,5 +77,9 @@ def test_a_resume_can_freeze_weights(tmp_path):
     said = succeed(saving(run, groups("{match='router', lr_scale=0}")))
     assert "frozen from here on" in said.err
     before, after = tensors(run, 2), tensors(run, 4)
-    unchanged = {name for name in after if torch.equal(before[name], after[name])}
+    unchanged = {
+        name
+        for name in after
+        if "expert_bias" not in name and torch.equal(before[name], after[name])
+    }
     assert unchanged == {name for name in before if name.endswith("router.gate.weight")} != set()

@@ -65,7 +65,7 @@ MODELS = {
     "muon": "--optimizer.name=Muon",
     "narrow": "--optimizer.moment_dtype=bfloat16",
     "clipped": "--optimizer.qk_clip=1.5",
-    "frozen": "--optimizer.groups=[{match=['embedding','layers.0','wk','w2'],lr_scale=0}]",
+    "frozen": "--optimizer.groups=[{match=['embedding','layers.0','wk*','w2'],lr_scale=0}]",
     "only_mtp": "--optimizer.groups=[{match='eh_proj'},{match='*',lr_scale=0}]",
     "unweighted": "--training.mtp_loss_coeff=0",
 }

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import titanlite
+from tests.support.jobs import flags
 from tests.support.runs import command, job, train
 from tests.support.shipped import cpu_with, plan_of
+from titanlite import load_config
 from titanlite.models import FAMILIES
 from titanlite.parallel import tensor_parallel
 from titanlite.plan import startup
@@ -352,3 +354,28 @@ def test_a_job_that_fits_only_eagerly_is_not_compiled_by_default(monkeypatch):
     room = f"--memory-gib={1.001 * (eager['peak_tensor_bytes'] + eager['allowance_bytes']) / GIB}"
     found = plan(4, *job, "--compile.enable=None", room, "--kernels.loss=triton")
     assert found["fits"] and not found["compiled"]
+
+
+def test_muons_flops_traffic_and_state_are_planned():
+    def planned(*more):
+        words = flags("llama3", "--model.args.n_layers=2", "--compile.no-enable", *more)
+        return plan_of(load_config(None, words), 2)
+
+    adamw, muon = planned(), planned("--optimizer.name=Muon", "--optimizer.moment_dtype=bfloat16")
+    # A rank owns half of the matrices, which are 32 wide. Five iterations have three matmuls each.
+    shapes = [(32, 32)] * 2 + [(16, 32)] * 2 + [(32, 48)] * 3
+    flops = sum(5 * (4 * short * short * long + 2 * short**3) for short, long in shapes)
+    assert muon.update_flops == muon.flops_per_step - adamw.flops_per_step == flops
+    matrices = 2 * sum(short * long for short, long in shapes)
+    assert muon.sent_within_node["optimizer"] == 2 * 2 * matrices // 4
+    others = muon.parameters - matrices
+    assert muon.checkpoint_bytes == 4 * muon.parameters + 2 * matrices + 4 * others
+
+
+def test_a_plan_is_of_the_phase_that_needs_most():
+    words = flags("gpt_oss", "--model.args.mtp_layers=1", "--compile.no-enable")
+    later = "--training.phases=[{start_step=4, seq_len=256}, {start_step=6, seq_len=32}]"
+    plan = plan_of(load_config(None, [*words, later]), 1)
+    longest = plan_of(load_config(None, [*words, "--training.seq_len=256"]), 1)
+    assert (plan.seq_len, plan.peak_tensor_bytes) == (256, longest.peak_tensor_bytes)
+    assert [(each.steps, each.seq_len) for each in plan.phases] == [(3, 16), (2, 256), (5, 32)]

@@ -38,7 +38,9 @@ class ExampleEncoder:
             "[\ud800-\udfff]", json.dumps([values, tools], ensure_ascii=False, default=str)
         ):
             raise BadRecord("the text has half of a surrogate pair")
-        if len(values) == 2 and all(isinstance(value, str) for value in values):
+        if len(values) == 2 and isinstance(values[0], str):
+            if not isinstance(values[1], str):
+                raise BadRecord(f"{self.fields[1]!r} is {repr(values[1])[:30]}, not text")
             ids = self._completion(*values)
         else:
             turns = [

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from titanlite.checkpoint.stateful import restore
 from titanlite.checkpoint.weights import Checkpoint
 from titanlite.config import keys
 from titanlite.errors import UserError
@@ -31,7 +30,7 @@ def resume_data(
     sources = batches.world.on_first(lambda: changed_sources(state, batches.corpus))
     changes = ", ".join(filter(None, [settings, *sources, of_phases]))
     if not changes:
-        restore(batches, resumed)
+        batches.load_state_dict(state)
     elif config.checkpoint.allow_new_data:
         log.warning("The data has changed (%s), so reading starts at its first row.", changes)
         batches.begin()

@@ -27,7 +27,8 @@ LLAMA |= {"num_attention_heads": 4, "num_hidden_layers": 2}
         ("--job.dump_folder=a\0b", "job.dump_folder has a null character"),
         (f"--model.flavor={'a' * 300}", "File name too long"),
         pytest.param(f"--training.steps={DEEP}", "[[...: it should be a whole", id="deep"),
-        ("--training.z_loss=0.1", "Did you mean moe.z_loss_coeff?"),
+        ("--training.z_loss=0.1", "Did you mean training.z_loss_coeff?"),
+        ("--training.aux_loss_coeff=0.1", "moe.aux_loss_coeff"),
     ],
 )
 def test_a_flag_past_its_limit_is_named(flag, said):

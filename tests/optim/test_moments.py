@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from tests.support.devices import DEVICES
 from tests.support.interpreter import on_device
 from tests.support.jobs import relative_gap
 from tests.support.saves import saving, succeed, tensors
+from titanlite.ops.backends import Kernels
+from titanlite.ops.checks import Checker, Sizes
 from titanlite.ops.rounding import Noise, round_into
 
 
@@ -55,3 +59,19 @@ def test_moments_in_bf16_are_saved_so_and_follow_those_in_fp32(name, tmp_path):
     moments = [key for key in wide if key.startswith("optimizer.") and "wk.bias" not in key]
     assert {narrow[key].dtype for key in moments} == {torch.bfloat16}
     assert 0 < max(relative_gap(narrow[key].float(), wide[key]) for key in moments) < 0.01
+
+
+def _fused_update_passes_its_check(device):
+    checker, kernels = (
+        Checker(Sizes(), torch.device(device), torch.float32),
+        Kernels(1, "", update="triton"),
+    )
+    assert checker.problem("update", kernels) is None
+    with mock.patch("titanlite.ops.triton.adam.arguments_of", lambda noise: (0, noise.run, None)):
+        assert "updated wrongly" in checker.problem("update", kernels)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tritons_adam_rounds_as_the_plain_one_does(device):
+    pytest.importorskip("triton")
+    on_device(device, _fused_update_passes_its_check)

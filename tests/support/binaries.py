@@ -14,12 +14,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature  # Private in 3.6 and 3.7.
 
 from titanlite import torch_private
-from titanlite.ops.adam import AdamStep, Moments
+from titanlite.ops.adam import AdamStep, Moments, Trained
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.quantized import alignment
 from titanlite.ops.experts.spread import Room
-from titanlite.ops.triton import adam, attention, exact_sums, launch
+from titanlite.ops.rounding import Noise
+from titanlite.ops.triton import adam, attention, exact_sums, launch, rounding
 from titanlite.ops.triton.choose import choose_experts
 from titanlite.ops.triton.experts import TritonMatmuls
 from titanlite.ops.triton.loss import cross_entropy
@@ -37,6 +38,8 @@ ROW_KERNELS = [
     "activate_backward",
     "sum_present",
     "adam",
+    "adam_bf16_moments",
+    "round",
 ]
 ATTENTION = ["attention", "attention_queries", "attention_keys", "attention_values"]
 SCORE_KERNELS = ["gates", "score_gradient"]
@@ -132,7 +135,13 @@ def _run_every_kernel(shape, dtype, tokens, seen):
         seen.pop()  # The second stage of the bias's gradient, which is built above.
     sum_present(x, order.slots, empty(tokens, shape.top_k, dtype=torch.bool))
     master = empty(*w13.shape, dtype=torch.float32)
-    adam.update(master, w13, Moments(master, master), AdamStep(1, 0.9, 0.9, 1, 1, True, 0, 1))
+    step = AdamStep(1, 0.9, 0.9, 1, 1, True, 0, 1)
+    adam.update(Trained(master, w13, Moments(master, master)), step)
+    halves, noise = empty(*w13.shape, dtype=torch.bfloat16), Noise(7, dim, 2 * dim)
+    adam.update(Trained(master, master, Moments(halves, halves), (noise, noise)), step)
+    rounding.round_into(
+        halves.view(torch.int16).flatten(), master.view(torch.int32).flatten(), noise
+    )
     rows.gates()
     rows.score_gradient(scores.flatten(), empty(tokens, experts) if shape.moe_bias else None)
     groups = shape.num_expert_groups, shape.num_limited_groups, shape.group_top

@@ -379,3 +379,11 @@ def test_a_plan_is_of_the_phase_that_needs_most():
     longest = plan_of(load_config(None, [*words, "--training.seq_len=256"]), 1)
     assert (plan.seq_len, plan.peak_tensor_bytes) == (256, longest.peak_tensor_bytes)
     assert [(each.steps, each.seq_len) for each in plan.phases] == [(3, 16), (2, 256), (5, 32)]
+
+
+def test_phases_that_share_a_trace_have_their_own_work():
+    words = flags("llama3", "--training.local_batch_size=1", "--compile.no-enable")
+    later = "--training.phases=[{start_step=4, global_batch_size=4}]"
+    smaller = plan_of(load_config(None, [*words, "--training.global_batch_size=4"]), 2)
+    first, second = plan_of(load_config(None, [*words, later]), 2).phases
+    assert first.overlapped_seconds > second.overlapped_seconds == smaller.overlapped_seconds

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from titanlite import torch_private
+from titanlite.ops.rounding import Noise
 
 VECTOR = 64
 WORTH_A_LAUNCH = 1e-3
@@ -26,6 +27,8 @@ class Trained(NamedTuple):
     gradient: Tensor
     """Its dtype may be narrower than the weight's only with the backend "triton"."""
     moments: Moments
+    noises: tuple[Noise, ...] = ()
+    """For moments in bf16, which only the backend "triton" takes: what rounds each."""
 
 
 class AdamStep(NamedTuple):
@@ -46,14 +49,14 @@ def adam_update(
     by_pytorch, small = [], []
     least = max((each.weight.numel() for each in tensors), default=0) * WORTH_A_LAUNCH
     for each in tensors:
-        if backend != "triton" or each.gradient.dtype == each.weight.dtype:
+        if not each.noises and (backend != "triton" or each.gradient.dtype == each.weight.dtype):
             by_pytorch.append(each)  # PyTorch's kernel updates many tensors in one launch.
-        elif each.weight.numel() < least:
+        elif not each.noises and each.weight.numel() < least:
             small.append(each)
         else:
             from titanlite.ops.triton.adam import update
 
-            update(*each, step)
+            update(each, step)
     if small:
         widened = [torch.empty_like(each.weight) for each in small]
         torch_private.foreach_copy_(widened, [each.gradient for each in small])

@@ -299,7 +299,23 @@ class Checker:
             round_into(wanted, values, Noise(2**31 - 1000, 80, stride), "torch")
             if (found != wanted).any():
                 return "moments are rounded to bfloat16 wrongly"
-        return None
+        return self._narrow_update() if kernels.update == "triton" else None
+
+    def _narrow_update(self) -> str | None:
+        """Last bits differ before the rounding, so a few elements may go the other way."""
+        step = AdamStep(0.1, 0.9, 0.95, 1e-2, 0.3, True, 2, gradient_scale=0.7)
+        weight, gradient, *start = (self.uniform(48, 80) for _ in range(4))
+        narrow = Moments(*(each.bfloat16() for each in start))
+        plain = Trained(weight.clone(), gradient.clone(), Moments(*(m.float() for m in narrow)))
+        noises = Noise(5, 80, 160), Noise(70_000, 80, 160)
+        adam_update([Trained(weight, gradient, narrow, noises)], step, "fused", "triton")
+        adam_update([plain], step, "for-loop", "torch")
+        for found, wide, noise in zip(narrow, plain.moments, noises, strict=True):
+            round_into(wanted := torch.empty_like(found), wide, noise, "torch")
+            if (found != wanted).float().mean() > 0.01:
+                return "moments in bfloat16 are updated wrongly"
+        error = (weight - plain.weight).abs().max().item()
+        return None if error < 1e-5 else f"with moments in bfloat16, a weight is off by {error:.2g}"
 
     def _compare(
         self,

@@ -29,7 +29,6 @@ class Noise(NamedTuple):
 def round_into(out: Tensor, values: Tensor, noise: Noise, backend: str) -> None:
     """Write the finite fp32 `values` to the bf16 `out`. `backend` is the update's."""
     bits, halves = values.view(-1).view(torch.int32), out.view(-1).view(torch.int16)
-    noise = noise._replace(first=noise.first & PLACE_MASK)
     if needs_triton("update", backend):
         from titanlite.ops.triton import rounding
 
@@ -37,7 +36,9 @@ def round_into(out: Tensor, values: Tensor, noise: Noise, backend: str) -> None:
     for start in range(0, len(bits), CHUNK):
         part = slice(start, min(start + CHUNK, len(bits)))
         at = torch.arange(part.start, part.stop, device=bits.device)
-        x = (noise.first + at + at // noise.run * (noise.stride - noise.run)) & PLACE_MASK
+        x = (
+            (noise.first & PLACE_MASK) + at + at // noise.run * (noise.stride - noise.run)
+        ) & PLACE_MASK
         x = (x ^ x >> 16) * MULTIPLIERS[0] & HASH_MASK
         x = (x ^ x >> 15) * MULTIPLIERS[1] & HASH_MASK
         halves[part] = (bits[part] + ((x ^ x >> 15) & 0xFFFF)) >> 16

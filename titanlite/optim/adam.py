@@ -28,6 +28,9 @@ class Adam(torch.optim.Optimizer):
         super().__init__(groups, {})
         self.config, self.backend = config.optimizer, backend
         self.store = MomentStore.of(config, backend)
+        # Under layout invariance, both backends must give the bits of PyTorch's update.
+        is_fused = config.optimizer.implementation == "fused" and not config.debug.layout_invariant
+        self.kernel_rounds = self.store.is_narrow and backend == "triton" and is_fused
         self.arranged = (
             in_whole_vectors if config.debug.layout_invariant else contextlib.nullcontext
         )
@@ -67,14 +70,21 @@ class Adam(torch.optim.Optimizer):
         yield batch
 
     def _update(self, weights: dict[str, Any], step: AdamStep) -> None:
-        held = [self._shards(weight) for weight in weights.values()]
+        held = []
+        widened: list[tuple[Tensor, Tensor, str]] = []
+        for name, weight in weights.items():
+            stored = {
+                f"{name}/{each}/{step.earlier_updates}": self.state[weight][each]
+                for each in MOMENTS
+            }
+            if self.kernel_rounds:
+                moments = Moments(*map(local, stored.values()))
+                noises = tuple(self.store.noise(moment, key) for key, moment in stored.items())
+            else:
+                moments, noises = Moments(*map(self.store.take, stored.values())), ()
+                widened += zip(stored.values(), moments, stored, strict=True)
+            held.append(Trained(local(weight), local(weight.grad), moments, noises))
         with self.arranged(held) as tensors:
             adam_update(tensors, step, self.config.implementation, self.backend)
-        for (name, weight), updated in zip(weights.items(), held, strict=True):
-            for moment, values in zip(MOMENTS, updated.moments, strict=True):
-                key = f"{name}/{moment}/{step.earlier_updates}"
-                self.store.put_back(self.state[weight][moment], values, key)
-
-    def _shards(self, weight: Any) -> Trained:
-        moments = Moments(*(self.store.take(self.state[weight][name]) for name in MOMENTS))
-        return Trained(local(weight), local(weight.grad), moments)
+        for moment, values, key in widened:
+            self.store.put_back(moment, values, key)

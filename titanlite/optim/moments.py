@@ -32,13 +32,12 @@ class MomentStore:
     def put_back(self, moment: Tensor, values: Tensor, key: str) -> None:
         """`key` names the moment and the update."""
         if self.is_narrow and values.numel():
-            noise = _noise_of(moment, seed_of(f"{self.seed}/{key}"))
-            round_into(local(moment), values, noise, self.backend)
+            round_into(local(moment), values, self.noise(moment, key), self.backend)
 
-
-def _noise_of(tensor: Tensor, key: int) -> Noise:
-    """Only a tensor's first two dimensions are ever sharded."""
-    shard, region = locate(tensor)
-    strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]
-    first = sum(part.start * stride for part, stride in zip(region, strides, strict=True))
-    return Noise(key + first, shard.shape[1:].numel(), tensor.shape[1:].numel())
+    def noise(self, moment: Tensor, key: str) -> Noise:
+        """Only a tensor's first two dimensions are ever sharded."""
+        shard, region = locate(moment)
+        strides = [math.prod(moment.shape[dim + 1 :]) for dim in range(moment.dim())]
+        first = sum(part.start * stride for part, stride in zip(region, strides, strict=True))
+        key_number = seed_of(f"{self.seed}/{key}")
+        return Noise(key_number + first, shard.shape[1:].numel(), moment.shape[1:].numel())

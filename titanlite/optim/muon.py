@@ -102,9 +102,8 @@ class Muon(torch.optim.Optimizer):
         self.store.put_back(stored, momentum, f"{member.name}/{MOMENTUM}/{member.group['updates']}")
 
     def _add(self, a: Tensor, b: Tensor, factor: float, out: Tensor) -> None:
-        if (
-            self.is_invariant
-        ):  # A kernel may fuse the product and the sum, except in a shard's tail.
+        # A kernel may fuse the product and the sum, except in a shard's tail.
+        if self.is_invariant:
             b, factor = b.float() * factor, 1
         torch.add(a, b, alpha=factor, out=out)
 

@@ -16,7 +16,7 @@ from titanlite.plan.cards import Card
 from titanlite.plan.counts import FLOPS, FLOPS_8, OVERLAPPED_TENSOR, Transfer
 from titanlite.plan.meter import Usage
 from titanlite.plan.overlap import Links, exposed_seconds
-from titanlite.plan.trace import trace
+from titanlite.plan.trace import trace, with_rounds
 from titanlite.runtime.device import GIB
 from titanlite.torch_private import is_compile_error
 from titanlite.train.graph_obstacle import graph_obstacle
@@ -32,6 +32,8 @@ LEANER = 0.98  # A smaller difference between two plans is within their error.
 REPLAY_LOAD = 2.5
 """The fullest rank's share of the tokens' experts over the mean, which young routers reach.
 Layout-invariant dispatch has no bound on its memory, so it is planned for this."""
+Traces = dict[object, dict[int, Usage]]
+"""A job's traces so far. Phases that differ only in their number of microbatches share them."""
 
 
 @dataclass(frozen=True)
@@ -138,34 +140,38 @@ def estimate_with_room_used(job: Job, card: Card) -> Plan:
 
 
 def _estimate(job: Job, card: Card) -> Plan:
-    if len(job.phases) == 1:
-        return _estimate_phase(job, card)
-    by_shape: dict[tuple[Batching, int], Plan] = {}
-    phases = []
-    for each in map(job.in_phase, job.phases):
-        if (shape := (each.batching, each.seq_len)) not in by_shape:
-            by_shape[shape] = _estimate_phase(each, card)
-        plan, phase = by_shape[shape], each.phase
-        sizes = phase.last_step - phase.first_step + 1, plan.batching.rows, plan.seq_len
-        figures = plan.peak_tensor_bytes, plan.overlapped_seconds, plan.always_fits
-        phases.append(PhasePlan(phase.number, *sizes, *figures))
+    traces: Traces = {}
+    plans = [_estimate_phase(job.in_phase(phase), card, traces) for phase in job.phases]
+    if len(plans) == 1:
+        return plans[0]
+    phases = [
+        PhasePlan(
+            number=phase.number,
+            steps=phase.last_step - phase.first_step + 1,
+            rows=plan.batching.rows,
+            seq_len=plan.seq_len,
+            peak_tensor_bytes=plan.peak_tensor_bytes,
+            overlapped_seconds=plan.overlapped_seconds,
+            fits=plan.always_fits,
+        )
+        for phase, plan in zip(job.phases, plans, strict=True)
+    ]
     worst = max(
-        by_shape.values(),
-        key=lambda plan: (not plan.fits, not plan.replay_fits, plan.peak_tensor_bytes),
+        plans, key=lambda plan: (not plan.fits, not plan.replay_fits, plan.peak_tensor_bytes)
     )
     return replace(worst, phases=tuple(phases))
 
 
-def _estimate_phase(job: Job, card: Card) -> Plan:
+def _estimate_phase(job: Job, card: Card, traces: Traces) -> Plan:
     job = _with_installed_kernels(job)
     layout, batching = job.layout, job.batching
-    usages = _trace_ranks(job)
+    usages = _trace_ranks(job, traces)
     needed = functools.partial(_needed, job=job)
     worst = max(usages, key=lambda rank: needed(usages[rank]))
     peak, room = usages[worst].peak, card.memory_gib * GIB
     replay = None
     if layout.expert > 1:
-        replay = max(_under_uneven_routing(job, usages), key=needed)
+        replay = max(_under_uneven_routing(job, usages, traces), key=needed)
 
     seconds = {rank: _compute_seconds(usage, card) for rank, usage in usages.items()}
     busiest = max(seconds, key=seconds.__getitem__)
@@ -230,16 +236,21 @@ def _with_installed_kernels(job: Job) -> Job:
     return job
 
 
-def _trace_ranks(job: Job) -> dict[int, Usage]:
-    return {rank: trace(job, rank) for rank in _telling_ranks(job)}
+def _trace_ranks(job: Job, traces: Traces) -> dict[int, Usage]:
+    batching, factor = job.batching, job.config.parallelism.expert_capacity_factor
+    rounds = batching.accumulation // batching.per_round
+    key = batching.microbatch, batching.per_round, job.seq_len, rounds > 1, factor
+    if key not in traces:
+        traces[key] = {rank: trace(job, rank) for rank in _telling_ranks(job)}
+    return {rank: with_rounds(usage, rounds) for rank, usage in traces[key].items()}
 
 
-def _under_uneven_routing(job: Job, usages: dict[int, Usage]) -> list[Usage]:
+def _under_uneven_routing(job: Job, usages: dict[int, Usage], traces: Traces) -> list[Usage]:
     if not job.config.debug.layout_invariant:
         return [usage.at_bound or usage for usage in usages.values()]
     # Static buffers with room for the load stand for exact ones.
     roomy = job.updated({"parallelism.expert_capacity_factor": REPLAY_LOAD})
-    return list(_trace_ranks(roomy.with_kernels(job.kernels)).values())
+    return list(_trace_ranks(roomy.with_kernels(job.kernels), traces).values())
 
 
 def _needed(usage: Usage, job: Job) -> int:

@@ -36,6 +36,9 @@ class Usage:
     """The bytes that outlive a step: weights and state."""
     update: int = 0
     """What the update needs besides those and the gradients."""
+    rounds: int = 1
+    round_work: collections.Counter[Any] = field(default_factory=collections.Counter)
+    """What each of the step's `rounds` of microbatches adds to `work`, after the first."""
     update_flops: int = 0
     """The update's part of `work`."""
     state_per_weight: float = 0.0

@@ -54,18 +54,18 @@ def trace(job: Job, rank: int) -> Usage:
             if offloads:
                 _leave_out_host(meter, state)
             rounds = batching.accumulation // batching.per_round
-            usage = _step(meter, state, batch, rounds, offloads)
+            usage = _step(meter, state, batch, min(rounds, 2), offloads)
             if isinstance(state.dispatch, CapacityPolicy):
                 _fill_dispatch(state.dispatch)
-                usage.at_bound = _step(meter, state, batch, rounds, offloads)
-    return usage
+                usage.at_bound = _step(meter, state, batch, min(rounds, 2), offloads)
+    return with_rounds(usage, rounds)
 
 
 def _step(meter: Meter, state: TrainState, batch: Batch, rounds: int, offloads: bool) -> Usage:
     state.optimizer.zero_grad()
     gc.collect(1)
     meter.usage = Usage(between_steps=meter.in_use())
-    work = _run_rounds(meter, state, batch, rounds)
+    work, round_work = _run_rounds(meter, state, batch, rounds)
     if not offloads or state.job.config.optimizer.name == "Muon":  # Its matmuls run on the card.
         work += _update(meter, state)
     weights = sum(map(_whole_bytes, state.optimizer.parameters.values()))
@@ -73,6 +73,8 @@ def _step(meter: Meter, state: TrainState, batch: Batch, rounds: int, offloads: 
     return dataclasses.replace(
         meter.usage,
         work=work,
+        rounds=rounds,
+        round_work=round_work,
         set_apart=0 if offloads else _set_apart(meter.usage, state),
         state_per_weight=kept / weights if weights else 0.0,
     )
@@ -172,19 +174,25 @@ def _whole_bytes(tensor: Tensor) -> int:
 
 def _run_rounds(
     meter: Meter, state: TrainState, batch: Batch, rounds: int
-) -> collections.Counter[Any]:
-    """Return the work of a step that runs `batch` that many times."""
+) -> tuple[collections.Counter[Any], collections.Counter[Any]]:
+    """Return the work of running `batch` once or twice, and what the second round adds."""
     # From the second round on, the earlier ones' gradients are there, and each does the same work.
     work = []
-    for count in range(1, min(rounds, 2) + 1):
+    for count in range(1, rounds + 1):
         state.optimizer.zero_grad()
         meter.usage.work.clear()
         forward_backward(state, batch._replace(microbatches=batch.microbatches * count), {})
         work.append(meter.usage.work.copy())
     first, both = work[0], work[-1]
-    return collections.Counter(
-        {k: n + (n - first[k]) * max(0, rounds - 2) for k, n in both.items()}
-    )
+    return both, collections.Counter({key: n - first[key] for key, n in both.items()})
+
+
+def with_rounds(usage: Usage, rounds: int) -> Usage:
+    """From two rounds on, more of them need no more memory."""
+    more = {key: n * (rounds - usage.rounds) for key, n in usage.round_work.items()}
+    work = usage.work.copy()
+    work.update(more)
+    return dataclasses.replace(usage, work=work, rounds=rounds)
 
 
 def _set_apart(usage: Usage, state: TrainState) -> int:

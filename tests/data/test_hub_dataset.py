@@ -26,6 +26,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import command
 from titanlite.data.formats import ReadOptions
 from titanlite.data.hub_dataset import HubDataset, _select
+from titanlite.data.marks import UNCOUNTED
 from titanlite.data.sources import Opener
 from titanlite.data.tokenizer_json import hugging_face_files
 from titanlite.errors import UserError
@@ -157,6 +158,19 @@ def test_a_run_fetches_what_it_needs_and_a_longer_one_keeps_its_rows(hub, closed
     assert [fingerprint, rows[:15]] == short
     assert letters(rows[:30]) == "a" * 10 + "b" * 10 + "c" * 10
     assert sorted(rows[30:]) == sorted(rows[:30]) and rows[30:] != rows[:30]
+
+
+def test_a_dataset_of_examples_is_fetched_as_needed_and_learns_its_answers(
+    hub, closed_port, tmp_path
+):
+    pairs = {letter: json.dumps({"prompt": "?", "completion": letter}) for letter in "ab"}
+    hub.files["some/pairs"] = {f"train-{k}.jsonl": f"{v}\n".encode() * 3 for k, v in pairs.items()}
+    (short,) = ask(hub.server_port, tmp_path, ("some/pairs", 3))
+    assert hub.fetched == ["train-a.jsonl"]
+    assert ask(closed_port, tmp_path, ("some/pairs", 3)) == [short]
+    ((_, rows),) = ask(hub.server_port, tmp_path, ("some/pairs", 6))
+    counted = [[token for token in row if not token & UNCOUNTED] for row in rows]
+    assert counted == [byte_ids([letter]) for letter in "aaabbb"]
 
 
 def test_names_choose_the_subset_and_the_split(hub, tmp_path):

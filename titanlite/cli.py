@@ -90,7 +90,12 @@ def _eval(args: argparse.Namespace) -> None:
     from titanlite.data.formats import ReadOptions
     from titanlite.tools.evaluate import evaluate
 
-    options = ReadOptions(args.text_field, args.skip_bad_lines, args.input_format, args.token_dtype)
+    fields = tuple(args.example_fields.split(",")) if args.example_fields else ()
+    if len(fields) > 2:
+        raise UserError("--example-fields takes one field, or two with a comma between them.")
+    options = ReadOptions(
+        args.text_field, args.skip_bad_lines, args.input_format, args.token_dtype, fields
+    )
     evaluate(args.model, args.inputs, options, args.seq_len, args.dtype, args.json, args.base)
 
 
@@ -255,6 +260,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_text_arguments(evaluate)
     evaluate.add_argument(
         "--token-dtype", choices=get_args(TokenDtype), help="of token files that do not record it"
+    )
+    evaluate.add_argument(
+        "--example-fields",
+        metavar="A[,B]",
+        help="those with the messages, or a prompt and its answer",
     )
     evaluate.add_argument("--seq-len", type=_positive, help="default: as trained, or 2048")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")

@@ -86,7 +86,7 @@ def measure(work: Path, files: int) -> None:
     corpus = Corpus(job(large, 3), opener)
     start = time.perf_counter()
     identity.TokenHash(token_hash.stream, identity.fingerprint(token_hash.stream), work)
-    assert not changed_sources(state, corpus)
+    assert not changed_sources(state, corpus, [0])
     lines.append(f"of which the corpus's identity: {time.perf_counter() - start:.3f} s")
     print(f"On {files:,} GB:", *lines, sep="\n  ")
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -40,3 +42,10 @@ def test_exports_average_too_and_another_model_is_refused(run, tmp_path):
     said = command("average", run, steps[0], "--out", tmp_path / "mixed")
     assert said.status and "are different models" in said.err and not (tmp_path / "mixed").exists()
     assert "already exists" in command("average", *steps, "--out", tmp_path / "mean").err
+
+
+def test_a_glob_does_not_take_in_what_a_run_has_set_aside(run, tmp_path):
+    folder = shutil.copytree(run / "checkpoint", tmp_path / "checkpoint")
+    (folder / "step-6").rename(folder / "step-6.superseded")
+    said = command("average", *folder.glob("step-*"), "--out", tmp_path / "mean")
+    assert "the mean of 2 model(s)" in said.out and "step-6.superseded" in said.err

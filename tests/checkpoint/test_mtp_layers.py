@@ -2,10 +2,10 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.hugging_face import assert_same_logits, exported, from_folder
-from tests.support.runs import train
+from tests.support.runs import command, train
 from tests.support.saves import tensors
 from titanlite import load_model
 
@@ -64,3 +64,16 @@ def test_a_run_adds_new_layers_to_weights_that_have_none(tmp_path):
     assert all(torch.equal(now[name], base[name]) for name in base if name.startswith("model."))
     (new,) = (tensor for name, tensor in now.items() if name.endswith("eh_proj.weight"))
     assert new.std().item() == pytest.approx(0.02, rel=0.1)
+
+
+def test_a_stored_head_that_is_no_copy_is_named(tmp_path):
+    train(tmp_path / "run", MTP, "--checkpoint.enable", "--model.args.n_layers=2")
+    folder, name = (
+        exported(tmp_path / "run", tmp_path / "hf"),
+        "model.layers.2.shared_head.head.weight",
+    )
+    (file,) = folder.glob("*.safetensors")
+    weights = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    save_file(weights | {name: weights[name] + 1}, file)
+    said = command("generate", folder, "--prompt=a", "--max-new-tokens=1")
+    assert "1 tensor(s)" in said.err and "shared_head.head" in said.err

@@ -116,9 +116,9 @@ def test_packing_places_each_example_once_and_leaves_one_row_at_most_half_empty(
     assert max(filled, default=0) <= 40 and sum(each <= 20 for each in filled) <= 1
 
 
-def documents_of(file, cache, seq_len=40, **options):
+def documents_of(file, cache, seq_len=40, tokenizer=BYTES, **options):
     """Return each example of the file's rows as its text and the text that it learns."""
-    examples = Opener(BYTES, 257, cache).local([str(file)], ReadOptions(**options)).stream
+    examples = Opener(tokenizer, 257, cache).local([str(file)], ReadOptions(**options)).stream
     text = HeldOut([examples], seq_len)
     batch, found = text.microbatch(range(text.rows), EOS), []
     for start, stop in zip(batch.documents[:-1], batch.documents[1:], strict=True):
@@ -153,6 +153,80 @@ def test_any_format_gives_whole_examples_that_learn_their_completions(name, pack
         (p["prompt"] + p["completion"], p["completion"] + "<|endoftext|>") for p in PAIRS
     )
     assert rows == (6 if packs else 12)
+
+
+@pytest.fixture
+def chatty():
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
+        "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %};{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
+def test_any_format_gives_the_same_chats_and_tools(name, chatty, tmp_path):
+    def record(key):
+        answer = {"role": "assistant", "tool_calls": [{key: 1}]}
+        return {"prompt": chat("u:go"), "completion": [answer], "Tools": [{key: "int"}]}
+
+    records = [record("x"), record("y")]
+    if name == "a.csv":
+        records = [{key: json.dumps(value) for key, value in each.items()} for each in records]
+        records.append(dict.fromkeys(records[0], ""))
+    file = write(tmp_path / name, jsonl(records) if name == "a.jsonl" else as_table(name, records))
+    assert documents_of(file, tmp_path / "cache", 64, chatty)[0] == [
+        (f'[{{"{key}": "int"}}]user:go;assistant:[{{"{key}": 1}}];', f'[{{"{key}": 1}}];')
+        for key in "xy"
+    ]
+
+
+def test_a_messages_content_is_text_or_parts_of_text(chatty):
+    def answered(**message):
+        return encoded(chatty, messages=[*chat("u:a"), {"role": "assistant", **message}])
+
+    assert answered(content=[{"type": "text", "text": t} for t in "bc"]) == answered(content="bc")
+    for bad in {"value": "b"}, {"content": [{"type": "image"}]}, {"content": "b", "weight": 0}:
+        with pytest.raises(BadRecord, match="a message of 'messages'"):
+            answered(**bad)
+
+
+def test_a_saved_tiktoken_keeps_its_chat_template_and_its_fingerprint(chatty, tmp_path):
+    chatty.save(tmp_path)
+    again = load_tokenizer(str(tmp_path))
+    assert (again.chat_template, again.fingerprint) == (chatty.chat_template, BYTES.fingerprint)
+
+
+def test_a_folder_of_examples_may_have_a_readme_empty_files_and_a_bad_first_line(tmp_path):
+    write(tmp_path / "set/README.md", b"About")
+    write(tmp_path / "set/a.txt", b"")
+    write(tmp_path / "set/b.jsonl", jsonl([{"prompt": "alone"}, *PAIRS[:5]]))
+    write(tmp_path / "set/c.csv", as_table("c.csv", PAIRS[5:]))
+    found, _ = documents_of(tmp_path / "set", tmp_path / "cache", skip_bad_lines=True)
+    assert [text for text, _ in found] == sorted(p["prompt"] + p["completion"] for p in PAIRS)
+
+
+def test_eval_and_validation_take_other_fields_and_say_what_they_leave_out(tmp_path):
+    file = write(tmp_path / "a.jsonl", jsonl([{"q": "ab", "a": "c"}, {"q": "x" * 99, "a": "y"}]))
+    words = f"--validation.dataset_path={file}", "--validation.example_fields=q,a"
+    words += "--validation.enable", "--validation.seq_len=16", "--checkpoint.enable"
+    assert "1 are left out" in train(tmp_path / "run", *words).err
+    said = command("eval", tmp_path / "run", file, "--example-fields=q,a", "--json")
+    assert json.loads(said.out)["tokens"] == 2 and "1 are left out" in said.err
+
+
+def test_max_loss_is_a_mean_over_a_microbatchs_own_answers(tmp_path):
+    pairs = [{"prompt": "a", "completion": "b" * length} for length in (1, 9)]
+    words = [f"--training.dataset_path={write(tmp_path / 'a.jsonl', jsonl(pairs))}"]
+    words += ["--training.holdout=0", "--training.global_batch_size=2", "--optimizer.lr=0"]
+    words += ["--training.local_batch_size=1", "--debug.layout_invariant", "--checkpoint.enable"]
+    train(tmp_path / "run", *words)
+    model = load_model(tmp_path / "run")
+    rows = [torch.tensor([*b"a", *pair["completion"].encode(), EOS]) for pair in pairs]
+    highest = max(F.cross_entropy(model(ids[None, :-1])[0], ids[1:]).item() for ids in rows)
+    assert metrics(tmp_path / "run")[0]["max_loss"] == pytest.approx(highest, rel=1e-5)
 
 
 def test_a_long_example_loses_its_end_or_is_left_out(tmp_path):
@@ -211,4 +285,5 @@ def test_a_bad_record_is_named(bad, problem, tmp_path):
     said = command("train", *words)
     assert said.status and problem in said.err
     if "line" in problem:
-        assert "1 bad line(s)" in command("train", *words, "--training.skip_bad_lines").err
+        for _ in ("tokenized", "cached"):
+            assert "1 bad line(s)" in command("train", *words, "--training.skip_bad_lines").err

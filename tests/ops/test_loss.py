@@ -4,7 +4,7 @@ import torch
 from tests.support.devices import DEVICES, assert_matches, normal
 from tests.support.operators import Trace
 from titanlite.ops.backends import Kernels
-from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss
+from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss_and_z
 from titanlite.ops.matmul import linear_fp32
 
 ROWS, DIM, VOCAB = 37, 16, 101
@@ -20,7 +20,7 @@ def test_loss_matches_the_reference(workspace, ignored, needs, device):
     tensors = normal(device, (ROWS, DIM), (VOCAB, DIM))
     assert_matches(
         lambda x, weight: linear_loss(x, weight, labels, 0.3, Kernels(workspace, "")),
-        lambda x, weight: reference_loss(x, weight, labels, 0.3),
+        lambda x, weight: reference_loss_and_z(x, weight, labels, 0.3, 0)[0],
         [t.requires_grad_(need) for t, need in zip(tensors, needs, strict=True)],
     )
 

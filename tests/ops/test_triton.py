@@ -24,7 +24,7 @@ from titanlite.ops.backends import Kernels
 from titanlite.ops.experts import stages
 from titanlite.ops.experts.grouped import sort_pairs
 from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
-from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss
+from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss_and_z
 
 pytest.importorskip("triton")
 
@@ -124,12 +124,12 @@ def _loss(device, vocab, training):
     if training:
         assert_matches(
             lambda *tensors: linear_loss(*tensors, labels, 0.3, kernels),
-            lambda *tensors: reference_loss(*tensors, labels, 0.3),
+            lambda *tensors: reference_loss_and_z(*tensors, labels, 0.3, 0)[0],
             [x, weight],
         )
         return
     with torch.no_grad():
-        expected = reference_loss(x, weight, labels, 0.3)
+        expected = reference_loss_and_z(x, weight, labels, 0.3, 0)[0]
         assert relative_gap(linear_loss(x, weight, labels, 0.3, kernels), expected) < 1e-5
 
 

@@ -4,7 +4,7 @@ import torch
 from tests.support.jobs import flags, make_state, random_batch
 from tests.support.models import one_rank
 from tests.support.runs import command, job, train
-from tests.support.saves import saving, succeed, tensors
+from tests.support.saves import assert_same_run, saving, succeed, tensors
 from titanlite import load_config
 from titanlite.train.step import train_step
 
@@ -50,7 +50,7 @@ def test_the_first_group_that_matches_sets_the_rate_and_the_decay(name):
 def test_start_up_prints_each_groups_size_and_warns_of_idle_ones(tmp_path):
     entries = "{match='embedding', lr_scale=0}", "{match=['head', 'router']}", "{match='output'}"
     said = train(tmp_path / "run", groups(*entries), family="llama3")
-    assert f"Group 1 (embedding): {272 * 32:,} parameters in 1 tensors, frozen" in said.out
+    assert f"Group 1 (embedding): {272 * 32:,} parameters in 1 tensor(s), frozen" in said.out
     assert "the role 'router', which no trained parameter has" in said.err
     assert "Group 3 (output) does nothing" in said.err
 
@@ -83,3 +83,31 @@ def test_a_resume_can_freeze_weights(tmp_path):
         if "expert_bias" not in name and torch.equal(before[name], after[name])
     }
     assert unchanged == {name for name in before if name.endswith("router.gate.weight")} != set()
+
+
+KEEPS_A_RATE_IN_EACH_GROUP = """
+import torch
+from titanlite import extend
+
+class Highest(torch.optim.Optimizer):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["highest"] = max(group["highest"], group["lr"])
+            for weight in group["params"]:
+                weight.sub_(weight.grad, alpha=group["highest"])
+
+extend.register_optimizer("highest", lambda groups, config: Highest(groups, {"highest": 0.0}))
+"""
+
+
+def test_groups_of_one_role_keep_their_own_values_across_a_resume(tmp_path):
+    (plugin := tmp_path / "highest.py").write_text(KEEPS_A_RATE_IN_EACH_GROUP)
+    more = (
+        f"--plugin={plugin}",
+        "--optimizer.name=highest",
+        groups("{match='layers.0',lr_scale=0.01}"),
+    )
+    succeed(saving(tmp_path / "unbroken", *more))
+    succeed(saving(tmp_path / "run", *more), stop_in=2)
+    succeed(saving(tmp_path / "run", *more))
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken", 4)

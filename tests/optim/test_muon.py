@@ -88,6 +88,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
         ("deepseek_v3", 2, "tensor", ""),
         ("qwen3", 2, "", "--model.args.num_experts=3"),  # FSDP cuts each expert by rows.
         ("gpt_oss", 4, "replicate expert", ""),
+        slow("qwen3", 3, "three_rows three_replicas", ""),  # A shard is not three equal pieces.
         slow("qwen3", 4, "expert", "--model.args.num_experts=2"),
         slow("qwen3", 4, "tensor replicate", "--model.args.num_experts=3"),
         slow("deepseek_v3", 4, "tensor", ""),

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.jobs import flags, make_state, random_batch
 from tests.support.models import one_rank, randomize
-from tests.support.runs import command, job
+from tests.support.runs import command, job, train
 from titanlite import load_config
 from titanlite.nn.attention import CausalAttention
 from titanlite.train.step import train_step
@@ -56,3 +56,9 @@ def test_only_heads_over_the_limit_have_their_logits_scaled_back(family, more):
 def test_it_is_refused_where_a_norm_would_undo_it(tmp_path):
     said = command("train", *job(tmp_path / "run", "--optimizer.qk_clip=100", family="qwen3"))
     assert said.status and "model.args.qk_norm undoes" in said.err
+
+
+@pytest.mark.parametrize(("limit", "warns"), [(2.7, True), (2.8, False)])
+def test_a_limit_that_even_attention_passes_is_warned_of(limit, warns, tmp_path):
+    said = train(tmp_path / "run", f"--optimizer.qk_clip={limit}")  # log(16) is 2.77.
+    assert ("heads will shrink in every step" in said.err) == warns

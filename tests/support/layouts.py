@@ -62,6 +62,7 @@ MODELS = {
     "bf16": "--training.mixed_precision_param=bfloat16",
     "losses": "--model.args.mtp_layers=2 --training.z_loss_coeff=0.01 "
     "--moe.aux_loss_scope=global_batch --training.example_fields=messages",
+    "three_replicas": "--parallelism.data_parallel_replicate_degree=3",
     "muon": "--optimizer.name=Muon",
     "narrow": "--optimizer.moment_dtype=bfloat16",
     "clipped": "--optimizer.qk_clip=1.5",

@@ -387,3 +387,26 @@ def test_phases_that_share_a_trace_have_their_own_work():
     smaller = plan_of(load_config(None, [*words, "--training.global_batch_size=4"]), 2)
     first, second = plan_of(load_config(None, [*words, later]), 2).phases
     assert first.overlapped_seconds > second.overlapped_seconds == smaller.overlapped_seconds
+
+
+def test_muons_traffic_does_not_grow_with_the_replicas():
+    def sent(replicas):
+        words = flags("llama3", "--optimizer.name=Muon", "--compile.no-enable")
+        words += [f"--parallelism.data_parallel_replicate_degree={replicas}"]
+        plan = plan_of(
+            load_config(None, [*words, "--training.global_batch_size=128"]), 2 * replicas
+        )
+        return sum(
+            each.get("optimizer", 0) for each in (plan.sent_within_node, plan.sent_across_nodes)
+        )
+
+    assert 0 < sent(32) < 1.25 * sent(4)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_frozen_first_layers_are_planned_without_their_backward(invariant):
+    words = flags("gpt_oss", "--compile.no-enable", f"--debug.layout_invariant={invariant}")
+    frozen = "--optimizer.groups=[{match=['embedding', 'layers.0'], lr_scale=0}]"
+    less, full = (plan_of(load_config(None, [*words, *more]), 1) for more in ([frozen], []))
+    assert less.flops_per_step < full.flops_per_step
+    assert less.peak_tensor_bytes < full.peak_tensor_bytes

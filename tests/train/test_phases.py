@@ -194,6 +194,36 @@ def test_a_phase_and_its_source_can_be_added_on_a_resume_but_not_changed_once_be
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", 9)
 
 
+def test_a_source_that_waits_may_change_or_go_and_is_not_validated_on(words, tmp_path):
+    more = "--validation.enable", "--validation.freq=1", "--validation.seq_len=4"
+    more += ("--training.holdout=0.2",)
+    succeed(words("unbroken", *more, a=1))
+    assert "0 in every phase" in succeed(words("run", *more, "--training.steps=3", a=1, b=0)).err
+    succeed(words("run", *more, "--training.steps=6", a=1, c=0))
+    succeed(words("run", *more, a=1))
+    for key in ("loss", "validation_loss"):
+        ours, theirs = ([x[key] for x in metrics(tmp_path / run)] for run in ("run", "unbroken"))
+        assert ours == theirs
+
+    later = phases("{start_step=2, weights=[1, 1]}")
+    succeed(words("read", later, "--training.steps=3", a=1, b=0))
+    assert "source 2's content" in command(*words("read", later, a=1, c=0)).err
+
+
+def test_a_change_that_a_phase_overrides_is_warned_of(words):
+    succeed(words("run", phases(LONGER), "--training.steps=7"))
+    said = succeed(words("run", phases(LONGER), "--training.local_batch_size=4"))
+    assert "entry 1 of training.phases overrides training.local_batch_size" in said.err
+    assert said.err.count("overrides") == 1
+
+
+def test_a_branchs_phases_are_ordered_by_the_tokens_of_its_parent(words, tmp_path):
+    succeed(words("parent", "--training.steps=4"))
+    later = phases("{start_step=6, global_batch_size=4}", "{start_tokens=200, seq_len=8}")
+    succeed(words("run", *branch_of(tmp_path / "parent"), later, "--training.global_batch_size=32"))
+    assert [line["tokens"] for line in metrics(tmp_path / "run")] == [192, 208, 240, 272, 304]
+
+
 def branch_of(checkpoint):
     return f"--checkpoint.initial_load_path={checkpoint}", "--checkpoint.no-initial-load-model-only"
 
@@ -254,7 +284,7 @@ def test_keep_every_keeps_its_multiples_and_each_phases_last_for_good(words, tmp
     succeed(words("run", *more, "--checkpoint.keep_every=5"))
     assert names(tmp_path / "run") == ["step-3", "step-5", "step-6", "step-9"]
     succeed(words("run", *more, "--training.steps=11"))
-    assert names(tmp_path / "run") == ["step-11", "step-3", "step-5", "step-6"]
+    assert names(tmp_path / "run") == ["step-11", "step-3", "step-5", "step-6", "step-9"]
     assert command("export", tmp_path / "run", tmp_path / "hf").status == 0
     assert json.loads((tmp_path / "hf/config.json").read_text())["max_position_embeddings"] == 8
 

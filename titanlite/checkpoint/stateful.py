@@ -43,7 +43,8 @@ def restore(part: Stateful, checkpoint: Checkpoint) -> list[str]:
             raise UserError(
                 f"{key} is {'missing' if stored is None else list(stored)} in {checkpoint.path}, "
                 f"and this job needs {list(tensor.shape)}.\nRestore the optimizer and the plug-ins "
-                "that it was saved with, or start a new run from it with checkpoint.initial_load_path."
+                "that it was saved with, and keep frozen what optimizer.groups or an mtp_loss_coeff of "
+                "0 froze then. Or start a new run from it with checkpoint.initial_load_path."
             )
         local, region = locate(tensor)
         if local.numel():

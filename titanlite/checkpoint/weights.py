@@ -105,6 +105,19 @@ class WeightSource:
         read = self.tensors.read
         return any(not torch.equal(read(head, at).float(), read(table, at).float()) for at in parts)
 
+    def _unequal_copies(self, wanted: Mapping[str, Tensor]) -> list[str]:
+        """Find the MTP layers' embeddings and heads whose first rows are not the model's own."""
+        shapes, read, unequal = self.tensors.shapes, self.tensors.read, []
+        for name in {EMBEDDINGS, HEAD} & wanted.keys():
+            for copy in filter(shapes.__contains__, mtp_layers.copies_of(name, self.config)):
+                shape = tuple(wanted[name].shape)
+                rows = slice(0, min(shape[0], 256)), slice(0, shape[1])
+                if shapes[copy] != shape or not torch.equal(
+                    read(copy, rows).float(), self.read(name, shape, rows).float()
+                ):
+                    unequal.append(copy)
+        return sorted(unequal)
+
     def _stored_as(self, name: str) -> str:
         with contextlib.suppress(UserError):  # A user's tied family need not name an output matrix.
             if rule := self.rule(name):
@@ -135,6 +148,7 @@ class WeightSource:
         ]
         if is_tied and not self.was_adapted:  # A stored head is a copy, so nothing is lost with it.
             unused = [name for name in unused if name != self._stored_as(HEAD)]
+        unused += self._unequal_copies(wanted)
         if unused:
             log.warning(
                 "%d tensor(s) of %s are not part of this model: %s.",
@@ -171,10 +185,8 @@ class Checkpoint(WeightSource):
             raise UserError(f"{path}: {' '.join(missing)}{advice}")
         self.tensors = DcpTensors(path)
         stretches = self.state.get(timeline.STATE_KEY, {}).get("stretches", [])
-        lengths = [each["seq_len"] for each in stretches] or [
-            self.state["data"]["training.seq_len"]
-        ]
-        self.seq_len = max(lengths)
+        lengths = (each["seq_len"] for each in stretches)
+        self.seq_len = max(lengths, default=self.state["data"]["training.seq_len"])
         self.seed = self.state["data"]["debug.seed"]
 
     @property

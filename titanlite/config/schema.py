@@ -395,7 +395,8 @@ class CheckpointConfig(Section):
     keep_latest_k: NonNegativeInt = 10
     """How many to keep. 0 keeps all."""
     keep_every: PositiveInt | None = None
-    """Also save at multiples of this many steps, and before each phase. Those are never deleted."""
+    """Also save at multiples of this many steps, and at the end of each phase and of the run. Those
+    are never deleted."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     """Copy the state to host memory, plain or pinned, and write it while training goes on."""
     enable_first_step_checkpoint: bool = False
@@ -435,6 +436,8 @@ class Validation(Section):
     """As training.dataset_path."""
     input_format: InputFormat | None = None
     """As training.input_format, which does not apply here."""
+    example_fields: ExampleFields | None = None
+    """As training.example_fields, which does not apply here."""
     local_batch_size: PositiveInt = 8
     """Rows in one forward pass on one rank."""
     seq_len: RowLength = 2048

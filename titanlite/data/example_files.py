@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 """It is a part of each folder's name."""
-TOKENS, INDEX = "marked.u32", "index.npy"
+TOKENS, SKIPPED, INDEX = FILES = "marked.u32", "skipped.npy", "index.npy"
 DTYPE = np.dtype("<u4")
 USUAL_FIELDS = (("messages",), ("prompt", "completion"))
 SKIPS_SHOWN, SECONDS_BETWEEN_LINES = 5, 30
@@ -49,7 +49,7 @@ def entry_name(text_name: str, tokenizer: Tokenizer, fields: Fields) -> str:
 
 
 def is_whole(folder: Path) -> bool:
-    return (folder / INDEX).exists() and (folder / TOKENS).exists()
+    return all((folder / name).exists() for name in FILES)
 
 
 def open_examples(
@@ -65,13 +65,15 @@ def open_examples(
             with waiting_for(folder.with_name(f".{folder.name}.lock")):
                 if not is_whole(folder):
                     _write(fetch(), folder, encoder, options)
-        index = np.load(folder / INDEX, allow_pickle=False)
+        index, skipped = (np.load(folder / name, allow_pickle=False) for name in (INDEX, SKIPPED))
     except OSError as error:
         raise UserError(
             f"cannot use {folder}: {error.strerror}. Set training.data_cache."
         ) from None
     except (ValueError, EOFError):
-        raise UserError(f"{folder / INDEX} is damaged. Delete its folder, and run again.") from None
+        raise UserError(f"{folder} is damaged. Delete it, and run again.") from None
+    if skipped:
+        log.warning("%d bad line(s) were skipped in making %s.", skipped, folder)
     file = TokenFile(folder / TOKENS, DTYPE, 0, int(index[:, LENGTH].sum()), "examples")
     return Examples(Stream([file.check_size().holding()], vocab_size), index, options.packs)
 
@@ -90,6 +92,8 @@ def _write(
                     if (skipped := skipped + 1) <= SKIPS_SHOWN:
                         log.warning("Skipping %s.", ids.why)
                     continue
+                if not len(ids):
+                    continue
                 index.extend((tokens, len(ids), int(np.argmin(ids & UNCOUNTED))))
                 out.write(ids.astype(DTYPE).data)
                 tokens += len(ids)
@@ -98,9 +102,8 @@ def _write(
                     log.info(f"{len(index) // 3:,} examples so far, in {file}.")
     if not index:
         raise UserError(f"there is no example in {files[0]} ({skipped} lines skipped).")
-    if skipped:
-        log.warning("%d bad line(s) were skipped in making %s.", skipped, folder)
+    np.save(folder / SKIPPED, skipped)
     np.save(folder / "partial.npy", np.array(index).reshape(-1, 3))
-    for name in (TOKENS, "partial.npy"):
+    for name in (TOKENS, SKIPPED, "partial.npy"):
         flush(folder / name)
     os.replace(folder / "partial.npy", folder / INDEX)

@@ -26,14 +26,18 @@ class ExampleEncoder:
         return Chat(self.tokenizer)
 
     def encode(self, record: Mapping[str, Any]) -> np.ndarray:
-        """Return the ids, with `UNCOUNTED` on all but the answers'."""
+        """Return the ids, with `UNCOUNTED` on all but the answers'. A blank record has none."""
         try:
             values = [record[find_field(record, field)] for field in self.fields]
         except BadRecord:
             raise BadRecord(
                 f"it lacks {' or '.join(map(repr, self.fields))} (training.example_fields names them)"
             ) from None
-        tools = _parsed(record.get(TOOLS)) or None
+        if all(isinstance(value, str) and not value.strip() for value in values):
+            return np.empty(0, np.uint32)
+        if len(values) == 1 or _is_chat(_parsed(values[0])):
+            values = [_parsed(value) for value in values]
+        tools = _parsed({k.strip().lower(): v for k, v in record.items()}.get(TOOLS)) or None
         if re.search(
             "[\ud800-\udfff]", json.dumps([values, tools], ensure_ascii=False, default=str)
         ):
@@ -91,14 +95,32 @@ def _parsed(value: Any) -> Any:
         return value
 
 
+def _is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and "role" in map(str.lower, first)
+
+
 def _messages(field: str, value: Any) -> list[Message]:
-    value = _parsed(value)
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise BadRecord(f"{field!r} is {repr(value)[:30]}, not a list of messages")
-    # A table gives each message the keys of all the others, as None.
-    messages = [{k.lower(): v for k, v in each.items() if v is not None} for each in value]
-    for message in messages:
-        if not isinstance(message.get("role"), str) or len(message) == 1:
-            raise BadRecord(f"a message of {field!r} lacks its 'role' or its 'content'")
-        message |= {"role": message["role"].lower(), "content": message.get("content", "")}
-    return messages
+    return [_message(field, each) for each in value]
+
+
+def _message(field: str, given: dict[str, Any]) -> Message:
+    message = {key.lower(): value for key, value in given.items() if value is not None}
+    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
+        raise BadRecord(
+            f"a message of {field!r} lacks its 'role' or its 'content', and has {list(message)[:8]}"
+        )
+    if message.get("weight", 1) != 1:
+        raise BadRecord(f"a message of {field!r} has a 'weight', and all answers count alike here")
+    role, content = message["role"].lower(), message.get("content", "")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str) and role != "tool":  # A template may format a tool's result.
+        raise BadRecord(f"a message of {field!r} has the content {repr(content)[:30]}, not text")
+    return message | {"role": role, "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)

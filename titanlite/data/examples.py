@@ -57,6 +57,9 @@ class Examples:
             out[first] |= STARTS | UNCOUNTED
         out[at : at + 1] |= STARTS  # The padding is a document too.
 
+    def has_longer_than(self, seq_len: int) -> bool:
+        return bool((self.index[:, LENGTH] > seq_len + 1).any())
+
     def describe(self, seq_len: int) -> str:
         cut = self._cut(seq_len)
         padding = 1 - cut.lengths.sum() / max(1, len(cut.packing) * (seq_len + 1))

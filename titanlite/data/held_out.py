@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,6 +11,8 @@ from titanlite.data.examples import Examples
 from titanlite.data.loader import Microbatch, to_microbatch
 from titanlite.data.marks import UNCOUNTED
 from titanlite.data.stream import Stream
+
+log = logging.getLogger(__name__)
 
 
 class HeldOut:
@@ -25,6 +28,8 @@ class HeldOut:
         self.starts = [0]
         for part in parts:
             self.parts.append(part)
+            if isinstance(part, Examples) and part.has_longer_than(seq_len):
+                log.warning("Not every answer is measured whole: %s.", part.describe(seq_len))
             rows = part.padded_rows(seq_len)
             self.starts.append(self.starts[-1] + min(rows, max_rows_each or rows))
             if max_rows is not None and self.starts[-1] >= max_rows:

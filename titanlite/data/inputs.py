@@ -1,5 +1,6 @@
 """Turns the files, folders and globs that a user names into a list with each file once."""
 
+import dataclasses
 import glob
 import logging
 import os
@@ -7,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from titanlite.data.example_files import find_fields
 from titanlite.data.formats import (
     BY_NAME,
     COLUMNAR_NAMES,
@@ -96,6 +98,11 @@ def find_files(inputs: Sequence[str], options: ReadOptions) -> list[Path]:
     return list(dict.fromkeys(found)) if options.format == BY_NAME else each_once(found)
 
 
+def with_records(files: list[Path]) -> list[Path]:
+    """Leave out empty files and those that describe the data, unless there are no others."""
+    return [f for f in files if f.stat().st_size and not ABOUT_A_CORPUS.fullmatch(f.name)] or files
+
+
 def each_once(paths: Iterable[Path]) -> list[Path]:
     """Drop the later names of a file or folder that has several, by links or by spelling."""
     first: dict[object, Path] = {}
@@ -164,6 +171,10 @@ def _corpus_among(files: list[Path], folder: Path, options: ReadOptions) -> list
                     f"{folder} holds both tokens and text ({file.name}). Choose with a glob."
                 )
         return tokens
+    if corpus and tables:
+        fields = options.example_fields or find_fields(with_records(corpus)[0], options)
+        if fields:  # A table then belongs to the corpus if it holds examples too.
+            options = dataclasses.replace(options, field=fields[0], skip_bad_lines=True)
     return [f for f in text if not (corpus and f in tables and lacks_text_column(f, options))]
 
 

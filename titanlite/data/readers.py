@@ -70,7 +70,7 @@ def read_records(
 
 
 def has_fields(file: Path, options: ReadOptions, fields: Sequence[str]) -> bool:
-    """Whether the first good record has them. Any fault is left for the reading to report."""
+    """Whether its first records have them. Any fault is left for the reading to report."""
     try:
         for field in fields:
             reader = _RecordReader(
@@ -79,7 +79,8 @@ def has_fields(file: Path, options: ReadOptions, fields: Sequence[str]) -> bool:
             if reader.kind.format == "text":
                 return False
             records = (each for each in _explained(reader) if isinstance(each, dict))
-            tables.find_field(next(records, {}), field)
+            first = itertools.islice(records, formats.JUDGED_ROWS)
+            tables.find_field({name.strip().lower() for each in first for name in each}, field)
     except (UserError, BadRecord):
         return False
     return True
@@ -269,5 +270,16 @@ class _RecordReader(_Reader):
     """Yields the records themselves."""
 
     def _record(self, record: Any) -> Iterator[Any]:
-        is_object = isinstance(record, dict)
-        yield record if is_object else self.bad(f"expected an object with {self.options.field!r}")
+        if not isinstance(record, dict):
+            yield self.bad(f"expected an object with {self.options.field!r}")
+        elif self.is_columnar:
+            yield {name: _without_nulls(value) for name, value in record.items()}
+        else:
+            yield record
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

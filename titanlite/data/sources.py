@@ -22,7 +22,14 @@ from titanlite.data.examples import Examples
 from titanlite.data.formats import BY_NAME, ReadOptions, identify, named_format
 from titanlite.data.hub_dataset import HubDataset
 from titanlite.data.identity import TokenHash, digest
-from titanlite.data.inputs import MANIFEST, each_once, expand, find_files, is_named_as_tokens
+from titanlite.data.inputs import (
+    MANIFEST,
+    each_once,
+    expand,
+    find_files,
+    is_named_as_tokens,
+    with_records,
+)
 from titanlite.data.parts import check_together, prepared_folders
 from titanlite.data.prepare import BY_CONTENT, signature
 from titanlite.data.stream import Stream, check_ids
@@ -117,8 +124,8 @@ class Opener:
         if not is_cached and identify(files[0], options).format == "tokens":
             return self._in_place(files, options)
         self.options_used["input_format"] = True
-        if fields := self._example_fields(name, lambda: files[0], options):
-            return self._examples(name, lambda: files, fields, options)
+        if fields := self._example_fields(name, lambda: with_records(files)[0], options):
+            return self._examples(name, lambda: with_records(files), fields, options)
 
         def fetch() -> list[Path]:
             log.info("Tokenizing %s into %s.", ", ".join(inputs), self._cached(name))

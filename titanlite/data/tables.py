@@ -34,7 +34,7 @@ def find_field(names: Collection[str], field: str) -> str:
     shown = ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
     raise BadRecord(
         f"there is no field {field!r}, only {shown} (--text-field or training.text_field chooses "
-        "another)"
+        "another, and example_fields names prompts and their answers)"
     )
 
 

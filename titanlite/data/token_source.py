@@ -60,6 +60,8 @@ class ShuffledRows:
                 problem = (
                     f"no example to train on whose answer starts within {seq_len:,} tokens. Raise"
                 )
+            if len(source.holdout) and not len(source.parts[0]):
+                raise UserError(f"training.holdout takes all of {source.name}. Add to it.")
             raise UserError(f"{source.name} has {problem} training.seq_len.")
 
     def read(self, ordinals: np.ndarray) -> np.ndarray:

@@ -49,9 +49,8 @@ class Tiktoken(Tokenizer):
         allowed = set(self.added) if with_specials else self.in_text
         ids = self.encoding.encode(text, allowed_special=allowed, disallowed_special=())
         starts = np.array(self.encoding.decode_with_offsets(ids)[1], np.int64)
-        stops = np.maximum(
-            np.append(starts, len(text))[1:], starts + 1
-        )  # A character may span tokens.
+        # A character may span tokens.
+        stops = np.maximum(np.append(starts, len(text))[1:], starts + 1)
         return Offsets(np.array(ids, np.uint32), starts, stops)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -69,7 +68,8 @@ class Tiktoken(Tokenizer):
         return lengths | {rank: len(token) for token, rank in self.ranks.items()}
 
     def files(self) -> dict[str, str]:
-        return {SAVED_TIKTOKEN: json.dumps(self._identity())}
+        chat = {"chat_template": self.chat_template} if self.chat_template else {}
+        return {SAVED_TIKTOKEN: json.dumps(self._identity() | chat)}
 
 
 def named_encoding(name: str) -> Tiktoken:
@@ -94,9 +94,11 @@ def read_saved_tiktoken(file: Path) -> Tiktoken:
     try:
         ranks = {base64.b64decode(token): rank for token, rank in saved["ranks"].items()}
         in_text, ends = saved.get("in_text", ()), saved.get("ends")
-        return Tiktoken(saved["pattern"], ranks, saved["specials"], in_text, ends)
+        tokenizer = Tiktoken(saved["pattern"], ranks, saved["specials"], in_text, ends)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(f"{file} is damaged. Copy it again from where it was written.") from None
+    tokenizer.chat_template = saved.get("chat_template")
+    return tokenizer
 
 
 def read_tiktoken_model(file: Path) -> Tiktoken:

@@ -90,7 +90,7 @@ class MetricsLogger(contextlib.ExitStack):
             **self._speed(seconds),
             "peak_memory_gib": active / GIB,
             "reserved_memory_gib": reserved / GIB,
-            "max_loss": float(stats.losses.max() * len(stats.losses)),
+            "max_loss": stats.max_loss,
         }
         shown = step % self.config.log_freq == 0 or step in (self.first_step, self.last_step)
         if self.world.device.type == "cuda":
@@ -106,7 +106,7 @@ class MetricsLogger(contextlib.ExitStack):
             line |= {"slowest_rank": int(lag.argmax()), "slowest_rank_lag_s": float(lag.max())}
         line |= stats.named
         if stats.loss_tokens is not None:
-            line["loss_tokens"] = int(stats.loss_tokens)
+            line["loss_tokens"] = stats.loss_tokens
         if stats.attention_peaks is not None:
             line[ATTENTION_PEAK] = float(stats.attention_peaks.max())
         if stats.moe_layers:

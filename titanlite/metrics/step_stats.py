@@ -47,8 +47,8 @@ class StepStats:
     """[MoE layers, 5, ranks], as `parallel/experts/sizes.py` defines them."""
     dispatch_rows: np.ndarray | None = None
     """The tokens that all ranks sent to others, and the rows that carried them."""
-    loss_tokens: np.ndarray | None = None
-    """The labels that counted, if they were counted on the device."""
+    label_counts: np.ndarray | None = None
+    """[data ranks, microbatches]: the labels that counted, if they were counted on the device."""
     attention_peaks: np.ndarray | None = None
     """Under `optimizer.qk_clip`, each head's largest log-sum-exp, as [layers, heads]."""
     out_of_range: list[str] = field(default_factory=list)
@@ -69,6 +69,18 @@ class StepStats:
     @property
     def loss(self) -> float:
         return float(self.losses.sum())
+
+    @property
+    def loss_tokens(self) -> int | None:
+        return None if self.label_counts is None else int(self.label_counts.sum())
+
+    @property
+    def max_loss(self) -> float:
+        """The highest of `losses`, as the mean over its own labels."""
+        if self.label_counts is None:
+            return float(self.losses.max() * len(self.losses))
+        counts = self.label_counts.reshape(len(self.losses), -1).sum(1)
+        return float((self.losses * (counts.sum() / counts.clip(min=1))).max())
 
     @property
     def grad_norm(self) -> float:

@@ -33,7 +33,7 @@ class LossInputs(NamedTuple):
     weight: Tensor
     """[vocabulary, dim]."""
     labels: Tensor
-    """[batch, seq]."""
+    """[batch, seq]. One that does not count, as in a prompt or in padding, is negative."""
 
 
 class ExtraLoss(NamedTuple):

@@ -18,7 +18,7 @@ class Experts(nn.Module):
     """All routed experts of a layer. Each is a SwiGLU feed-forward."""
 
     role = Role.EXPERT
-    stacked_matrices: ClassVar[dict[str, int]] = {"w13": 2}
+    stacked_matrices: ClassVar[dict[str, int]] = {"w13": 2, "w13_lora_b": 2}
     """Gate and up are stored as one, and are two matrices to Muon."""
 
     def __init__(self, config: MoEConfig) -> None:

@@ -45,10 +45,6 @@ def linear_loss_and_z(
     return _LinearLoss.apply(x, weight, labels, scale, kernels, z_coeff, *needs)
 
 
-def reference_loss(x: Tensor, weight: Tensor, labels: Tensor, scale: float) -> Tensor:
-    return reference_loss_and_z(x, weight, labels, scale, z_coeff=0.0)[0]
-
-
 def reference_loss_and_z(
     x: Tensor, weight: Tensor, labels: Tensor, scale: float | Tensor, z_coeff: float
 ) -> tuple[Tensor, Tensor | None]:

@@ -16,7 +16,8 @@ from titanlite.nn.roles import Role, parameter_roles
 log = logging.getLogger(__name__)
 
 ParameterGroup = dict[str, Any]
-"""PyTorch's group: `params` as (name, parameter) pairs, `lr`, `weight_decay`, and their `role`."""
+"""PyTorch's group: `params` as (name, parameter) pairs, `lr`, `weight_decay`, and their `role`.
+If one of `optimizer.groups` took them, `entry` is its number."""
 
 
 def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[ParameterGroup]:
@@ -27,6 +28,8 @@ def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[Paramete
         scale, decay = _settings(config, number)
         key = number, roles[name], getattr(parameter, "device_mesh", None)
         settings = {"role": roles[name], "lr": config.lr * scale, "weight_decay": decay}
+        if number < len(config.groups):
+            settings["entry"] = number + 1
         groups.setdefault(key, {"params": [], **settings})["params"].append((name, parameter))
     return list(groups.values())
 
@@ -71,7 +74,7 @@ def describe_groups(model: nn.Module, config: OptimizerConfig) -> Iterator[str]:
         label = f"Group {number + 1} ({', '.join(group.match)})" if group else "In no group"
         how = f"lr_scale {scale:g}, weight_decay {decay:g}" if scale else "frozen"
         if sizes[number]:
-            yield f"{label}: {sum(sizes[number]):,} parameters in {len(sizes[number]):,} tensors, {how}"
+            yield f"{label}: {sum(sizes[number]):,} parameters in {len(sizes[number]):,} tensor(s), {how}"
         elif group:
             log.warning("%s does nothing: earlier groups take all that it matches.", label)
 

@@ -121,8 +121,9 @@ def _built_in(
 
 
 def _group_prefix(group: Mapping[str, Any]) -> str:
-    """Some optimizers keep counters in their groups. A role means the same on any layout."""
-    return f"optimizer_groups.{group.get('role')}."
+    """Some optimizers keep counters in their groups. These two mean the same on any layout."""
+    entry = f"{group['entry']}." if "entry" in group else ""
+    return f"optimizer_groups.{entry}{group.get('role')}."
 
 
 def _check_state_is_visible(optimizer: Any) -> None:

@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from titanlite.parallel.collectives import ops as collectives
 from titanlite.parallel.exchange import start_all_to_all, wait
 from titanlite.parallel.mesh import World
 from titanlite.parallel.shards import local
@@ -59,15 +61,26 @@ class Owners:
         return torch.cat(strips, 2) if len(strips) > 1 else strips[0]
 
     def scatter(self, owned: Tensor, matrices: int) -> Tensor:
-        """Undo `gather`, which was given that many `matrices`. Every copy gets its shards."""
+        """Undo `gather`, which was given that many `matrices`. Every copy gets its shards.
+
+        An owner sends each replica one piece of a shard, and the replicas then gather the pieces. So
+        it sends its matrices once, however many replicas there are.
+        """
         if self.largest_team == 1:
             return owned
-        each = math.prod(self.shape[1:])
-        sent = {rank: len(owned) * self._area(rank) for rank in self.team}
-        received = {rank: count * each for rank, count in self._counts(matrices).items()}
+        replicas, area = self.world.layout.replicate, self._area(self.rank)
+        sent = {rank: len(owned) * self._piece(rank) for rank in self.team}
+        piece = self._piece(self.rank)
+        received = {rank: count * piece for rank, count in self._counts(matrices).items()}
         if len(owned):
-            owned = torch.cat([self._part(owned, rank).flatten() for rank in self.team])
-        return self._exchange(owned, sent, received).view(matrices, *self.shape[1:])
+            in_first_replica = self.team[: len(self.team) // replicas]
+            owned = torch.cat([self._pieces(owned, rank) for rank in in_first_replica], 1)
+        shards = self._exchange(owned, sent, received)
+        if replicas > 1 and shards.numel():
+            group = self.world.whole_fsdp_mesh.get_group("replicate").group_name
+            pieces = wait(collectives.all_gather_into_tensor(shards, replicas, group))
+            shards = pieces.view(replicas, matrices, piece).transpose(0, 1).flatten(1)[:, :area]
+        return shards.reshape(matrices, *self.shape[1:])
 
     def _counts(self, matrices: int) -> dict[int, int]:
         each, rest = divmod(matrices, len(self.team))
@@ -76,9 +89,17 @@ class Owners:
     def _area(self, rank: int) -> int:
         return int(self.sizes[rank, 1:].prod())
 
-    def _part(self, matrices: Tensor, rank: int) -> Tensor:
+    def _piece(self, rank: int) -> int:
+        return -(-self._area(rank) // self.world.layout.replicate)
+
+    def _pieces(self, matrices: Tensor, rank: int) -> Tensor:
+        """Return that rank's shards of the matrices, as a row for each replica."""
         (_, row, column), (_, rows, columns) = self.starts[rank].tolist(), self.sizes[rank].tolist()
-        return matrices[:, row : row + rows, column : column + columns]
+        shards = matrices[:, row : row + rows, column : column + columns].flatten(1)
+        replicas, piece = self.world.layout.replicate, self._piece(rank)
+        if padding := replicas * piece - rows * columns:
+            shards = F.pad(shards, (0, padding))
+        return shards.view(len(matrices), replicas, piece).transpose(0, 1).flatten(1)
 
     def _exchange(self, values: Tensor, sent: dict[int, int], received: dict[int, int]) -> Tensor:
         ranks, group = range(self.world.stage_ranks), self.world.stage_group.group_name

@@ -98,10 +98,10 @@ class Repeater:
         output_shape, output_bytes = out.shape, out.nbytes
         del out
         before, meter.usage.peak = meter.in_use(), 0
-        if self.sums:
+        terms = []
+        if root.requires_grad and self.sums:
             terms = record_terms(meter, self.sums, prefix, root.backward, before + output_bytes)
-        else:
-            terms = []
+        elif root.requires_grad:  # A frozen block with nothing trained below it has no backward.
             torch.autograd.grad(root, [seed, *weights] if like.requires_grad else weights)
         backward_peak = meter.usage.peak - before - output_bytes
         record = Record(

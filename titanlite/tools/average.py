@@ -1,6 +1,7 @@
 """`titanlite average`: the mean of several checkpoints, as a MODEL."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,18 +13,32 @@ from titanlite.tools.model import open_source
 
 log = logging.getLogger(__name__)
 
+LEFTOVER = re.compile(r"step-\d+(-hf|\.superseded|\.damaged).*")
+
 
 def average_command(models: Sequence[str], out: Path) -> None:
-    sources = [open_source(model) for model in models]
+    sources = [open_source(model) for model in _without_leftovers(models)]
     if len({source.path.resolve() for source in sources}) < max(2, len(sources)):
         log.warning(
-            "A run folder stands for its newest checkpoint, so this averages %s. Name each step, as "
-            "in RUN/checkpoint/step-*.",
-            ", ".join(str(source.path) for source in sources),
+            "This names one checkpoint, or one twice. A run folder stands for its newest. To average "
+            "all of a run's, name RUN/checkpoint/step-*."
         )
     sources.sort(key=_step)  # A shell puts step-1000 before step-500.
     write_average(sources, _shared_tokenizer(sources), out)
-    print(f"Wrote the mean of {len(sources)} model(s) to {out}, in float32.")
+    print(f"Wrote the mean of {len(sources)} model(s) to {out}, in float32:")
+    print(*(f"  {source.path}" for source in sources), sep="\n")
+
+
+def _without_leftovers(models: Sequence[str]) -> list[str]:
+    """The glob step-* also matches a run's exports, and the checkpoints that it has set aside."""
+    paths = {model: Path(model) for model in models}
+    runs = {path.parent for path in paths.values() if re.fullmatch(r"step-\d+", path.name)}
+    left_out = [m for m, p in paths.items() if p.parent in runs and LEFTOVER.fullmatch(p.name)]
+    if left_out:
+        log.warning(
+            "These are exports or were set aside, and are left out: %s.", ", ".join(left_out)
+        )
+    return [model for model in models if model not in left_out]
 
 
 def _step(source: WeightSource) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 
 import torch
 
@@ -42,6 +43,16 @@ def warn_of_idle_settings(job: Job) -> None:
         log.warning(
             f"The run ends at step {config.training.steps}, so the phase at step {late[0]} and any "
             "after it are not reached."
+        )
+    for number, source in enumerate(config.training.sources):
+        later = (entry.weights[number] for entry in config.training.phases if entry.weights)
+        if not (source.weight or any(later)):
+            log.warning(f"Source {number + 1} has a weight of 0 in every phase, so it is not read.")
+    floor = math.log(max(phase.stretch.seq_len for phase in job.phases))
+    if (limit := config.optimizer.qk_clip) and limit <= floor:
+        log.warning(
+            f"optimizer.qk_clip = {limit:g} is compared with a log-sum-exp, which even attention puts "
+            f"at {floor:.3g}. So heads will shrink in every step. Raise it, to 100 say."
         )
     schedule = config.lr_scheduler
     total, warmup, decay = lengths(schedule, config.training.steps)
@@ -99,7 +110,7 @@ def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
 
 
 def _log_job(state: TrainState, batches: BatchSource) -> None:
-    job, config, batching = state.job, state.job.config, state.job.batching
+    job, config = state.job, state.job.config
     log.info("Job: %s", config.job.description)
     for plugin in plugin_records(job):
         log.info("Plug-in: %s, with %s", plugin["name"], ", ".join(plugin["provides"]) or "nothing")
@@ -119,9 +130,13 @@ def _log_job(state: TrainState, batches: BatchSource) -> None:
         log.info("Data: %s", line)
     for phase in job.phases if config.training.phases else ():
         log.info("%s", _describe_phase(job.in_phase(phase), batches))
-    local = batching.microbatch * batching.per_round
-    if local != job.phase.local_batch_size and not config.debug.layout_invariant:
-        log.warning(f"training.local_batch_size is lowered to {local} to keep that global batch.")
+    for phase, batching in job.batchings.items():
+        local = batching.microbatch * batching.per_round
+        if local != phase.local_batch_size and not config.debug.layout_invariant:
+            where = f"In phase {phase.number}, " if config.training.phases else ""
+            log.warning(
+                f"{where}training.local_batch_size is lowered to {local} to keep that global batch."
+            )
     if config.job.print_config:
         log.info("Config:\n%s", to_toml(config))
     if config.model.print_after_conversion:

@@ -1,6 +1,7 @@
 """Which rows this rank trains on in each step, and which it validates on."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -119,10 +120,8 @@ class BatchSource:
         opener = Opener(self.tokenizer, model.vocab_size, config.training.data_cache)
         if config.training.pack_examples is None:
             config = keys.updated(config, {"training.pack_examples": model.mask_documents})
-        self.corpus, self.read_options = (
-            Corpus(config, opener),
-            read_options(config.training, Source()),
-        )
+        self.corpus = Corpus(config, opener)
+        self.read_options = read_options(config.training, Source())
         self.held_out = self._open_held_out(opener) if config.validation.enable else None
         opener.warn_of_idle_options()
         self._check_packing()
@@ -168,7 +167,11 @@ class BatchSource:
 
     def _open_validation_data(self, opener: Opener) -> Opened:
         settings, training = self.job.config.validation, self.job.config.training
-        options = dataclasses.replace(self.read_options, format=settings.input_format)
+        options = dataclasses.replace(
+            self.read_options,
+            format=settings.input_format,
+            example_fields=tuple(settings.example_fields or ()),
+        )
         trains_on_c4 = training.dataset == "c4" and not (training.dataset_path or training.sources)
         advice = ""
         if not (self.job.requested.validation.dataset or settings.dataset_path or trains_on_c4):
@@ -195,7 +198,9 @@ class BatchSource:
         if settings.dataset_path or settings.dataset not in ("holdout", *plugins.SOURCES):
             held_out = HeldOut(self._open_validation_data(opener).parts, settings.seq_len, rows)
         else:
-            sources = self.corpus.sources if settings.dataset == "holdout" else []
+            # A source that waits for a phase is left out, so that adding one changes no metric.
+            weighted = itertools.compress(self.corpus.sources, self.corpus.quotas)
+            sources = weighted if settings.dataset == "holdout" else ()
             streams = [source.holdout for source in sources if isinstance(source, TokenSource)]
             if not streams:
                 raise UserError(

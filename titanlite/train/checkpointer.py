@@ -107,9 +107,9 @@ class Checkpointer:
 
     def is_kept(self, step: int) -> bool:
         """Whether `checkpoint.keep_every` keeps that step's save for good."""
-        every, phases = self.settings.keep_every, self.job.config.training.phases
-        ends_a_phase = any(phase.start_step == step + 1 for phase in phases)
-        return every is not None and (step % every == 0 or ends_a_phase)
+        every, training = self.settings.keep_every, self.job.config.training
+        ends_a_phase = any(phase.start_step == step + 1 for phase in training.phases)
+        return every is not None and (step % every == 0 or ends_a_phase or step == training.steps)
 
     def wait(self) -> None:
         pending, self.pending = self.pending, None

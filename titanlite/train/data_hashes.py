@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from titanlite.data.corpus import Corpus
@@ -53,12 +53,12 @@ class Hashing:
                 log.warning("The data's hash is left unfinished: %s", error)
 
 
-def changed_sources(state: Mapping[str, Any], corpus: Corpus) -> list[str]:
-    """Say which sources have other tokens than they had in a checkpoint's `state`."""
+def changed_sources(state: Mapping[str, Any], corpus: Corpus, among: Container[int]) -> list[str]:
+    """Say which sources, `among` those numbers, have other tokens than they had in a checkpoint's `state`."""
     return [
         f"source {number + 1}'s content is other tokens"
-        for number, source in enumerate(corpus.sources[: len(state["data"]["sources"])])
-        if not has_same_tokens(state, number, source)
+        for number, source in enumerate(corpus.sources)
+        if number in among and not has_same_tokens(state, number, source)
     ]
 
 

@@ -195,9 +195,7 @@ def _complete(
         layout = layout.on_nodes_of(1)  # Two hops add in an order that would depend on the nodes.
     rows = requested.training.global_batch_size
     rows = requested.training.local_batch_size * layout.data if rows == -1 else rows
-    phases, in_steps = resolve_phases(requested, rows, past or NEW_RUN)
-    # A run may move to ranks that only its later phases suit.
-    phases = phases if past else phases[-1:]
+    phases, in_steps = resolve_phases(requested, rows, past)
     batchings = {phase: phase.batching(requested, layout) for phase in phases}
     dtype = _compute_dtype(requested, capability)
     defaults: dict[str, Any] = {

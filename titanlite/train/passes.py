@@ -34,7 +34,7 @@ def run_passes(state: TrainState, batch: Batch, notes: Notes, exact_dispatch: bo
     microbatches = [inputs(state, part, batch, number) for number, part in numbered]
     shared = {}
     if batch.has_loss_masks or state.job.model.mtp_layers:
-        microbatches, shared["loss_tokens"] = with_label_weights(
+        microbatches, shared["label_counts"] = with_label_weights(
             microbatches, state.world, batch.has_loss_masks
         )
     state.dispatch.prepare(exact_dispatch)
@@ -59,6 +59,7 @@ def inputs(state: TrainState, part: Microbatch, batch: Batch, number: int = 0) -
     """Return this rank's tokens of a microbatch, on its device. `number` counts over all ranks."""
     world, kernels, seed = state.world, state.job.kernels, state.job.config.debug.seed
     tokens, labels, positions, documents = part.to(world.device)
+    # Validation measures the language loss alone.
     depths = range(1, state.job.model.mtp_layers + 1) if torch.is_grad_enabled() else ()
     ahead = [map(world.own_tokens, shifted(tokens, labels, positions, k)) for k in depths]
     if positions is None:

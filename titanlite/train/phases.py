@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from titanlite.config import keys
-from titanlite.config.schema import Config
+from titanlite.config.schema import Config, PhaseConfig
 from titanlite.data.corpus import sources_of
 from titanlite.data.mix import quotas
 from titanlite.data.timeline import Past, Position, Stretch, step_reaching, stretch_of
@@ -47,16 +47,19 @@ class Phase:
             raise UserError(f"{where}{error}") from None
 
 
-def resolve_phases(config: Config, rows: int, past: Past) -> tuple[list[Phase], dict[str, Any]]:
+def resolve_phases(
+    config: Config, rows: int, past: Past | None
+) -> tuple[list[Phase], dict[str, Any]]:
     """Return the phases that are left, at least one, and the settings that give lengths in steps.
 
-    `rows` is the batch of phase 0.
+    `rows` is the batch of phase 0. Without the `past`, tokens count as in a new run, and only the
+    last phase is returned, since a run may move to ranks that its earlier ones did not suit.
     """
-    training, position = config.training, past.position
+    training, (position, stretches) = config.training, past or Past()
     weights = [source.weight for source in sources_of(training)]
     settings: dict[str, Any] = {"global_batch_size": rows, "weights": weights}
     settings |= {"seq_len": training.seq_len, "local_batch_size": training.local_batch_size}
-    timeline, coming, starts = list(past.stretches), [], [0]
+    timeline, coming, starts = list(stretches), [], [0]
     for number, following in enumerate([*training.phases, None]):
         shares = tuple(quotas(settings["weights"]))
         stretch = Stretch(position, settings["global_batch_size"], settings["seq_len"], shares)
@@ -64,7 +67,8 @@ def resolve_phases(config: Config, rows: int, past: Past) -> tuple[list[Phase], 
         if following:
             reached = step_reaching([*timeline, stretch], following.start_tokens or 0)
             starts.append(following.start_step or reached + 1)
-            _check_order(starts)
+            if past:
+                _check_order(starts)
             end = starts[-1] - 1
         if end > position.step:
             timeline.append(stretch)
@@ -81,7 +85,8 @@ def resolve_phases(config: Config, rows: int, past: Past) -> tuple[list[Phase], 
     ]
     resolved = {"training.phases": entries, "training.steps": steps, "training.tokens": None}
     resolved |= dict(_schedule_in_steps(config, timeline, steps))
-    return [phase for phase in phases if phase.first_step <= steps] or phases[:1], resolved
+    left = [phase for phase in phases if phase.first_step <= steps] or phases[:1]
+    return left if past else left[-1:], resolved
 
 
 def _check_order(starts: list[int]) -> None:
@@ -120,3 +125,13 @@ def begun_phases(entries: list[dict[str, Any]], step: int) -> dict[str, Any]:
             )
             begun |= {f"phase {number}'s {key}": value for key, value in named.items() if value}
     return begun
+
+
+def overridden_keys(entries: list[PhaseConfig], step: int) -> dict[str, int]:
+    """Return the keys that the resolved `entries` replace from `step` on, with the entry that does."""
+    return {
+        f"training.{'sources' if key == 'weights' else key}": number
+        for number, entry in enumerate(entries, 1)
+        if entry.start_step and entry.start_step <= step
+        for key in entry.model_dump(exclude_none=True, exclude={"start_step"})
+    }

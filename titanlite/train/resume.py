@@ -31,6 +31,7 @@ from titanlite.train.checkpointer import changes_under_lora, export_folder
 from titanlite.train.data_hashes import HASHES
 from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
+from titanlite.train.phases import overridden_keys
 from titanlite.train.resume_data import resume_data
 from titanlite.train.state import TrainState
 from titanlite.train.used_plugins import warn_of_changed_plugins
@@ -104,7 +105,7 @@ class ResumePlan:
 
     @property
     def position(self) -> Position:
-        return Position(**self.resumed.state["position"]) if self.resumed else Position()
+        return self.past.position
 
     @property
     def inherited_settings(self) -> dict[str, Any]:
@@ -183,6 +184,7 @@ class ResumePlan:
         warn_of_changed_plugins(state.job, resumed.state.get("plugins", []))
         if changes := self.changed_settings(state.job):
             log.warning("Changed since that checkpoint: %s.", changes)
+        self._warn_of_overridden_changes(state.job, before)
 
     def changed_settings(self, job: Job) -> str:
         # A key that is newer than the checkpoint has not changed if it is at its default.
@@ -200,6 +202,17 @@ class ResumePlan:
                 log.warning("%s is now %s.", path, moved.name)
                 if export_folder(path).exists():
                     store.set_aside(export_folder(path), "superseded")
+
+    def _warn_of_overridden_changes(self, job: Job, before: dict[str, Any]) -> None:
+        now = keys.flatten(job.config.model_dump(mode="json", exclude_none=True))
+        step = self.position.step + 1
+        for key, entry in overridden_keys(job.config.training.phases, step).items():
+            if now[key] != before[key]:
+                log.warning(
+                    f"From here on, entry {entry} of training.phases overrides "
+                    f"{'the weights of ' if key == 'training.sources' else ''}{key}. To change "
+                    f"that, add an entry with start_step = {step}."
+                )
 
     def _compare_with_torchtitan(self, weights: WeightSource, job: Job) -> None:
         if releases := weights.torchtitan_releases:
@@ -328,6 +341,11 @@ class ResumePlan:
             log.warning("The model is built as it was stored: %s.", problem)
         has_steps_left = self.position.step < self.job.config.training.steps
         if self.resumed and self.resumed.state["model_only"] and has_steps_left:
+            if not self.in_place:
+                raise UserError(
+                    f"{weights.path} holds only weights. Set checkpoint.initial_load_model_only = "
+                    "true, or branch from a checkpoint that has its optimizer."
+                )
             raise UserError(
                 f"{weights.path} holds only weights, because of checkpoint.last_save_model_only. "
                 "Resume an earlier one with checkpoint.load_step, or start a new run from it with "

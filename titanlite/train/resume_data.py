@@ -6,6 +6,7 @@ from typing import Any
 
 from titanlite.checkpoint.weights import Checkpoint
 from titanlite.config import keys
+from titanlite.data.timeline import Past
 from titanlite.errors import UserError
 from titanlite.train.batches import BatchSource
 from titanlite.train.data_hashes import changed_sources
@@ -25,9 +26,9 @@ def resume_data(
     step, phases = state["position"]["step"], config.training.model_dump()["phases"]
     before = begun_phases(settings_before.get("training.phases", []), step)
     of_phases = keys.changes(before, begun_phases(phases, step))
-    count = len(state["data"]["sources"])
-    settings = keys.changes(_flat(state["data"], count), _flat(batches.identity, count))
-    sources = batches.world.on_first(lambda: changed_sources(state, batches.corpus))
+    used = _sources_in_use(state)
+    settings = keys.changes(_flat(state["data"], used), _flat(batches.identity, used))
+    sources = batches.world.on_first(lambda: changed_sources(state, batches.corpus, used))
     changes = ", ".join(filter(None, [settings, *sources, of_phases]))
     if not changes:
         batches.load_state_dict(state)
@@ -60,7 +61,10 @@ def _branch(batches: BatchSource, parent: Checkpoint) -> None:
     for source, slot in zip(corpus.sources, known.slots, strict=True):
         if slot >= len(before.sources):
             log.warning(
-                "%s has not read %s, which starts at its first row.", parent.path, source.name
+                "%s has not read %s%s, so it starts at its first row.",
+                parent.path,
+                source.name,
+                " packed as it is here" if source.has_loss_masks else "",
             )
     batches.begin(known)
 
@@ -74,12 +78,20 @@ def _other_rows(resumed: Checkpoint, changes: str) -> UserError:
     )
 
 
-def _flat(identity: Mapping[str, Any], sources_before: int) -> dict[str, Any]:
-    """A source that is added with no weight, for a later phase, changes nothing."""
+def _sources_in_use(state: Mapping[str, Any]) -> set[int]:
+    """Return the places in the checkpoint's config of all but those that still wait for a phase."""
+    stretches = Past.of(state).stretches
+    read = {slot for each in stretches for slot, quota in enumerate(each.quotas) if quota}
+    listed = zip(state["data"]["sources"], KnownSources.of(state).slots, strict=True)
+    return {n for n, (source, slot) in enumerate(listed) if source["quota"] or slot in read}
+
+
+def _flat(identity: Mapping[str, Any], in_use: set[int]) -> dict[str, Any]:
+    """A source that waits for a later phase may be added, changed or removed."""
     sources = {
-        f"source {number}'s {key}": value
-        for number, source in enumerate(identity["sources"], 1)
+        f"source {number + 1}'s {key}": value
+        for number, source in enumerate(identity["sources"])
         for key, value in source.items()
-        if key != "content" and (source["quota"] or number <= sources_before)
+        if key != "content" and (source["quota"] or number in in_use)
     }
     return {key: value for key, value in identity.items() if key != "sources"} | sources

@@ -143,7 +143,14 @@ def _finish(
             export_last(job, last, batches.tokenizer)
     if changes := plan.changed_settings(job):
         log.warning("No step is left, so nothing is trained with these changes: %s.", changes)
-    log.info(
-        f"The run in {folder} is already at step {plan.position.step}. To go on, raise "
-        "training.steps. To start afresh, change job.dump_folder."
-    )
+    length = "training.tokens" if job.requested.training.tokens else "training.steps"
+    if plan.in_place:
+        log.info(
+            f"The run in {folder} is already at step {plan.position.step}. To go on, raise "
+            f"{length}. To start afresh, change job.dump_folder."
+        )
+    else:
+        log.warning(
+            f"{last} is already at step {plan.position.step}, and a branch counts from its "
+            f"parent's start, so nothing is trained. Raise {length}."
+        )

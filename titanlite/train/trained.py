@@ -45,9 +45,13 @@ def trained_sizes(model_config: ModelConfig, config: Config) -> TrainedSizes:
 
 
 def check_trained(model_config: ModelConfig, config: Config) -> None:
-    if not (config.optimizer.groups or config.optimizer.qk_clip):
+    if not (config.optimizer.groups or config.optimizer.qk_clip or model_config.mtp_layers):
         return
     model = before_groups(model_config, config)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError(
+            "lora.targets are all in layers that training.mtp_loss_coeff = 0 freezes. Change one."
+        )
     groups.check_groups(model, config.optimizer)
     groups.freeze(model, config.optimizer)
     if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -23,6 +23,7 @@ SELECTIVE = "--activation_checkpoint.mode=selective --activation_checkpoint.sele
 SPLITS = {
     "fsdp": "",
     "replicate": f"{P}data_parallel_replicate_degree=2",
+    "three_replicas": f"{P}data_parallel_replicate_degree=3",
     "expert": f"{P}expert_parallel_degree=2 {P}expert_capacity_factor=4",
     "exact": f"{P}expert_parallel_degree=2 {P}expert_dispatch=exact",
     "expert4": f"{P}expert_parallel_degree=4 {P}expert_capacity_factor=4",
@@ -62,7 +63,6 @@ MODELS = {
     "bf16": "--training.mixed_precision_param=bfloat16",
     "losses": "--model.args.mtp_layers=2 --training.z_loss_coeff=0.01 "
     "--moe.aux_loss_scope=global_batch --training.example_fields=messages",
-    "three_replicas": "--parallelism.data_parallel_replicate_degree=3",
     "muon": "--optimizer.name=Muon",
     "narrow": "--optimizer.moment_dtype=bfloat16",
     "clipped": "--optimizer.qk_clip=1.5",

@@ -44,6 +44,9 @@ SECTIONS = {
         "transfers": Part("parts.transfers", "the work that hides the tokens' transfers (dry GPU)"),
         "muon": Part("parts.muon", "the tokens that Muon needs to reach AdamW's loss"),
         "update": Part("parts.update", "what Muon and moments in bf16 cost and save (dry GPU)"),
+        "statistics": Part(
+            "parts.statistics", "what each layer's statistics add to a step (dry GPU)"
+        ),
         "ranks": Part("parts.ranks", "start-up, a step and a save's plan at 2,048 fake ranks"),
         "activations": Part("parts.activations", "what a rank keeps under each layout (dry GPU)"),
         "invariance": Part("parts.invariance", "what debug.layout_invariant costs (dry GPU)"),
@@ -54,6 +57,7 @@ SECTIONS = {
     "checks, which exit with 1 if they fail": {
         "plan": Part("parts.plan", "planned memory and traffic, against real steps"),
         "formats": Part("parts.formats", "the validation loss in each 8-bit format, against bf16"),
+        "report": Part("parts.report", "the time and size of a report of fifty long runs"),
         "kill": Part("parts.kill", "recovery from SIGKILL at seeded moments"),
         "accidents": Part("parts.accidents", "recovery from signals, full disks and the like"),
         "nodes": Part("parts.nodes", "recovery from a lost node and from a cut link"),

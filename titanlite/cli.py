@@ -14,8 +14,9 @@ from typing import NoReturn, get_args
 from titanlite import __version__
 from titanlite.config.load import load_config
 from titanlite.config.render import help_text, to_toml
-from titanlite.config.schema import InputFormat, TokenDtype
+from titanlite.config.schema import InputFormat, Task, TokenDtype
 from titanlite.errors import INTERRUPTED, UserError, refuse_address, refuse_unknown_home
+from titanlite.hub import is_hub_name
 from titanlite.output import (
     configure_logging,
     printable,
@@ -96,7 +97,43 @@ def _eval(args: argparse.Namespace) -> None:
     options = ReadOptions(
         args.text_field, args.skip_bad_lines, args.input_format, args.token_dtype, fields
     )
-    evaluate(args.model, args.inputs, options, args.seq_len, args.dtype, args.json, args.base)
+    tasks = _tasks(args)
+    evaluate(
+        args.model, args.inputs, options, args.seq_len, args.dtype, args.json, args.base, tasks
+    )
+
+
+def _tasks(args: argparse.Namespace) -> list[Task]:
+    choices = args.choice_fields and args.choice_fields.split(",")
+    prompt = args.prompt and args.prompt.replace("\\n", "\n")
+    form = {"prompt": prompt, "choice_fields": choices or None, "answer_field": args.answer_field}
+    if not (args.inputs or args.task):
+        raise UserError("name an INPUT with text, or a --task.")
+    if not args.task and (any(form.values()) or args.limit):
+        raise UserError("--prompt, --choice-fields, --answer-field and --limit need a --task.")
+    tasks = []
+    for name in args.task:
+        key = "dataset" if is_hub_name(name.partition(":")[0]) else "dataset_path"
+        tasks.append(Task(name=name, limit=args.limit, **{key: name}, **form))
+    return tasks
+
+
+def _rows(args: argparse.Namespace) -> None:
+    from titanlite.tools.rows import rows_command
+
+    rows_command(args.folder, args.step, args.row, args.json, args.overrides)
+
+
+def _replay(args: argparse.Namespace) -> int:
+    from titanlite.tools.replay import replay_command
+
+    return replay_command(args.folder, args.steps, args.out, args.rtol, args.overrides)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from titanlite.report.command import report_command
+
+    report_command(args.runs, args.baseline, args.json, args.html)
 
 
 def _generate(args: argparse.Namespace) -> None:
@@ -142,6 +179,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _steps(text: str) -> range:
+    first, _, last = text.partition("-")
+    steps = range(_positive(first), _positive(last or first) + 1)
+    if not steps:
+        raise argparse.ArgumentTypeError(f"{text} should have the lower step first")
+    return steps
+
+
 def _path(text: str) -> Path:
     refuse_address("an argument", text)
     return Path(text)
@@ -152,8 +197,8 @@ def _name_or_path(text: str) -> str:
     return text
 
 
-def _add_text_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
+def _add_text_arguments(command: argparse.ArgumentParser, inputs: str = "+") -> None:
+    command.add_argument("inputs", nargs=inputs, metavar="INPUT", help="files, folders or globs")
     command.add_argument("--text-field", default="text", help="the field or column with the text")
     command.add_argument("--skip-bad-lines", action="store_true", help="count them and go on")
     command.add_argument(
@@ -210,6 +255,27 @@ def _parser() -> argparse.ArgumentParser:
         "--plot", type=_path, metavar="FILE", help="draw both losses and their difference"
     )
 
+    report = add("report", _report, "Set many runs side by side, and list their spikes.")
+    report.add_argument("runs", nargs="+", type=_path, metavar="RUN", help="or a folder of runs")
+    report.add_argument("--baseline", type=_path, metavar="RUN", help="default: the first")
+    report.add_argument("--json", action="store_true", help="print one JSON object")
+    report.add_argument("--html", type=_path, metavar="FILE", help="also write a page with curves")
+
+    rows = add("rows", _rows, "Show what a step trained on.")
+    replay = add("replay", _replay, "Take some steps again. Exits 0 if it meets their losses.")
+    for command in (rows, replay):
+        command.add_argument("folder", type=_path, metavar="RUN", help="a run folder")
+        command.set_defaults(takes_config=True)
+        command.epilog = "Flags such as --training.dataset_path=PATH change the run's config."
+    rows.add_argument("--step", type=_positive, required=True, metavar="N")
+    rows.add_argument(
+        "--row", type=int, action="append", default=[], help="only this; may be repeated"
+    )
+    rows.add_argument("--json", action="store_true", help="print a line of JSON for each row")
+    replay.add_argument("--steps", type=_steps, required=True, metavar="FIRST[-LAST]")
+    replay.add_argument("--out", type=_path, metavar="DIR", help="default: a temporary folder")
+    replay.add_argument("--rtol", type=float, default=1e-3, help="the gap allowed (default: 0.001)")
+
     prepare = add("prepare", _prepare, "Turn text into token shards.")
     _add_text_arguments(prepare)
     prepare.add_argument("--out", type=_path, required=True, metavar="DIR", help="an empty folder")
@@ -225,7 +291,7 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_argument("--shard-tokens", type=_positive, help="tokens a shard (default: 2^27)")
 
     export = add("export", _export, "Write a model as a Hugging Face folder.")
-    evaluate = add("eval", _eval, "Measure loss, perplexity and bits per byte on some text.")
+    evaluate = add("eval", _eval, "Measure the loss on some text, or score multiple-choice tasks.")
     generate = add("generate", _generate, "Print the continuation of a prompt.")
     for command in (export, evaluate, generate):
         command.add_argument(
@@ -257,7 +323,20 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--no-mtp", action="store_true", help="leave out the layers of multi-token prediction"
     )
-    _add_text_arguments(evaluate)
+    _add_text_arguments(evaluate, inputs="*")
+    evaluate.add_argument(
+        "--task",
+        action="append",
+        default=[],
+        type=_name_or_path,
+        help="multiple-choice questions: files, or owner/name[:subset[:split]]; may be repeated",
+    )
+    evaluate.add_argument("--prompt", metavar="TEXT", help="as in 'Question: {question}\\nAnswer:'")
+    evaluate.add_argument(
+        "--choice-fields", metavar="A[,B...]", help="a list of choices, or one each"
+    )
+    evaluate.add_argument("--answer-field", metavar="FIELD", help="the one with the right answer")
+    evaluate.add_argument("--limit", type=_positive, metavar="N", help="take a task's first N")
     evaluate.add_argument(
         "--token-dtype", choices=get_args(TokenDtype), help="of token files that do not record it"
     )
@@ -326,6 +405,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         import_plugins(_plugin_flags(words))  # Their keys belong in the help.
         parser = _parser()
         args, rest = parser.parse_known_args(words)
+        if args.run is _eval:  # argparse leaves out the inputs that follow an option.
+            args.inputs += [word for word in rest if not word.startswith("-")]
+            rest = [word for word in rest if word.startswith("-")]
         if rest and not args.takes_config:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         args.overrides = [*rest, *(f"--plugin={name}" for name in args.plugin)]

@@ -4,7 +4,7 @@ import torch
 from tests.support.devices import DEVICES, assert_matches, normal
 from tests.support.operators import Trace
 from titanlite.ops.backends import Kernels
-from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss_and_z
+from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 from titanlite.ops.matmul import linear_fp32
 
 ROWS, DIM, VOCAB = 37, 16, 101
@@ -19,8 +19,8 @@ def test_loss_matches_the_reference(workspace, ignored, needs, device):
     labels = LABELS.masked_fill(torch.arange(ROWS) < ignored, IGNORE).to(device)
     tensors = normal(device, (ROWS, DIM), (VOCAB, DIM))
     assert_matches(
-        lambda x, weight: linear_loss(x, weight, labels, 0.3, Kernels(workspace, "")),
-        lambda x, weight: reference_loss_and_z(x, weight, labels, 0.3, 0)[0],
+        lambda x, weight: linear_loss(x, weight, labels, 0.3, Kernels(workspace, "")).total,
+        lambda x, weight: reference_loss(x, weight, labels, 0.3).total,
         [t.requires_grad_(need) for t, need in zip(tensors, needs, strict=True)],
     )
 
@@ -30,7 +30,7 @@ def test_loss_matches_the_reference(workspace, ignored, needs, device):
 def test_full_logits_never_exist_and_no_matmul_is_wasted(training, matmuls, z_coeff):
     x, weight = normal("cpu", (ROWS, DIM), (VOCAB, DIM))
     with Trace() as trace, torch.set_grad_enabled(training):
-        loss, _ = linear_loss_and_z(x, weight, LABELS, 1.0, Kernels(4 * VOCAB * 10, ""), z_coeff)
+        loss, *_ = linear_loss(x, weight, LABELS, 1.0, Kernels(4 * VOCAB * 10, ""), z_coeff)
         if training:
             loss.backward()
     assert max(s.numel() for _, shapes in trace.calls for s in shapes) == VOCAB * DIM

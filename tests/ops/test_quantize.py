@@ -230,7 +230,7 @@ def test_experts_quantise_only_what_a_wanted_gradient_needs(recipe, needs_x, tra
 @pytest.mark.parametrize(("needs_x", "trains"), NEEDS)
 def test_the_loss_forms_only_the_wanted_gradients(needs_x, trains):
     def function(x, weight):
-        return linear_loss(x, weight, torch.arange(45), 0.5, Kernels(2**22, ""))
+        return linear_loss(x, weight, torch.arange(45), 0.5, Kernels(2**22, "")).total
 
     x, weight, _ = linear_case()
     full = differentiate(function, [x, weight], torch.ones(()))[1:]

@@ -24,7 +24,7 @@ from titanlite.ops.backends import Kernels
 from titanlite.ops.experts import stages
 from titanlite.ops.experts.grouped import sort_pairs
 from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
-from titanlite.ops.loss import IGNORE, linear_loss, linear_loss_and_z, reference_loss_and_z
+from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 
 pytest.importorskip("triton")
 
@@ -123,14 +123,14 @@ def _loss(device, vocab, training):
     kernels = Kernels(4 * vocab * 3, "", loss="triton")
     if training:
         assert_matches(
-            lambda *tensors: linear_loss(*tensors, labels, 0.3, kernels),
-            lambda *tensors: reference_loss_and_z(*tensors, labels, 0.3, 0)[0],
+            lambda *tensors: linear_loss(*tensors, labels, 0.3, kernels).total,
+            lambda *tensors: reference_loss(*tensors, labels, 0.3).total,
             [x, weight],
         )
         return
     with torch.no_grad():
-        expected = reference_loss_and_z(x, weight, labels, 0.3, 0)[0]
-        assert relative_gap(linear_loss(x, weight, labels, 0.3, kernels), expected) < 1e-5
+        expected = reference_loss(x, weight, labels, 0.3).total
+        assert relative_gap(linear_loss(x, weight, labels, 0.3, kernels).total, expected) < 1e-5
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -149,7 +149,10 @@ def _z_loss(device, backend, compiler):
         return 0.3 * (F.cross_entropy(x @ weight.T, labels, reduction="sum") + 0.05 * z)
 
     def fast(x, weight):
-        loss, z = linear_loss_and_z(x, weight, labels, 0.3, kernels, 0.05)
+        loss, by_token, z, peak = linear_loss(x, weight, labels, 0.3, kernels, 0.05, True)
+        logits = (x @ weight.T).detach()
+        torch.testing.assert_close(by_token, F.cross_entropy(logits, labels, reduction="none"))
+        torch.testing.assert_close(peak, logits.max())
         return loss + 0.05 * z
 
     assert_matches(fast, plain, [x, weight])
@@ -171,13 +174,13 @@ def _in_place(device, vocab):
     labels = torch.tensor([0, 1, vocab // 3, vocab - 1], device=device)
     expected = F.cross_entropy(logits, labels, reduction="none")
     slope = logits.double().softmax(-1) - F.one_hot(labels, vocab)
-    losses, grad = cross_entropy(logits, labels, dtype, True)
+    losses, grad, _ = cross_entropy(logits, labels, dtype, True)
     assert (grad.data_ptr(), grad.dtype) == (logits.data_ptr(), dtype)
     torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(grad, slope.to(dtype))
 
     strays = torch.tensor([-1, vocab, 0, 0], device=device)
-    losses, _ = cross_entropy(torch.zeros_like(logits), strays, dtype, False)
+    losses, *_ = cross_entropy(torch.zeros_like(logits), strays, dtype, False)
     assert losses.isnan().tolist() == [True, True, False, False]
 
 

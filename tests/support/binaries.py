@@ -91,7 +91,7 @@ def _run_every_kernel(shape, dtype, tokens, seen):
         return torch.empty(size, dtype=dtype, device="meta")
 
     logits, labels = empty(8, shape.vocab_size, dtype=torch.float32), empty(8, dtype=torch.int64)
-    cross_entropy(logits, labels, dtype, True)
+    cross_entropy(logits, labels, dtype, True, 1e-4, True)
     cross_entropy(logits, labels, dtype, False)
     found = {"loss": seen[0], "validation_loss": seen[1]}
     q, k = (empty(1, tokens, heads, shape.qk_width) for heads in (shape.n_heads, shape.kv_heads))

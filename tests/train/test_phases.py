@@ -6,21 +6,20 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
+from tests.support.batches import rows_by_step
 from tests.support.jobs import flags, metrics
-from tests.support.ranks import on_ranks
 from tests.support.runs import command
-from tests.support.saves import assert_same_run, attempt, names, succeed
+from tests.support.saves import assert_same_run, names, succeed
 from titanlite.config.schema import Config
 from titanlite.data.corpus import Corpus
 from titanlite.data.positions import SourcePositions
+from titanlite.data.skips import Skips
 from titanlite.data.sources import Opened
 from titanlite.data.stream import Stream
 from titanlite.data.timeline import Position, Stretch
 from titanlite.data.token_files import TokenFile
 from titanlite.files import sha256
-from titanlite.train import loop
 
 LONGER = "{start_step=7, seq_len=8, global_batch_size=4, local_batch_size=1, weights=[1, 0]}"
 LARGER = "{start_step=4, global_batch_size=8, weights=[1, 3]}"
@@ -57,19 +56,6 @@ def words(tmp_path):
         return ["train", *flags(family, *(f"--{k}={v}" for k, v in settings.items()), *more)]
 
     return of
-
-
-def _watched(words, stop_in):
-    with mock.patch.object(loop, "train_step", wraps=loop.train_step) as step:
-        said = attempt(words, stop_in=stop_in)
-    assert said.status == 0, said.err
-    batches = [call.args[1] for call in step.call_args_list]
-    return {b.step: torch.cat([m.tokens for m in b.microbatches]).tolist() for b in batches}
-
-
-def rows_by_step(words, ranks=1, stop_in=None):
-    each = on_ranks(ranks, _watched, words, stop_in) if ranks > 1 else [_watched(words, stop_in)]
-    return {step: [row for rank in each for row in rank[step]] for step in each[0]}
 
 
 def firsts(by_step, start, stop, length=4):
@@ -116,7 +102,7 @@ def test_no_ordinal_repeats_or_is_skipped_on_any_timeline():
                 Stretch(at, int(generator.integers(1, 6)), int(generator.choice([4, 8])), quotas)
             )
             at = stretches[-1].after(at.step + int(generator.integers(1, 5)))
-        positions, given = SourcePositions(stretches, 3), {}
+        positions, given = SourcePositions(stretches, 3, Skips()), {}
         for row in range(at.row):
             (source,), (ordinal,) = positions.locate(np.array([row]))
             given.setdefault((source, positions.span_of(row).seq_len), []).append(ordinal)

@@ -54,6 +54,8 @@ def conflicts(config: Config) -> Iterator[str]:
             yield f"{key} is empty. Give it a value, or remove it."
     paths = [(key, flat[key]) for key in PATHS]
     paths += [("training.sources", source.dataset_path) for source in config.training.sources]
+    for key in ("sets", "tasks"):
+        paths += [(f"validation.{key}", s.dataset_path) for s in getattr(config.validation, key)]
     for key, path in paths:
         try:
             refuse_address(key, path or "")
@@ -72,6 +74,15 @@ def conflicts(config: Config) -> Iterator[str]:
     if training.sources and not any(source.weight for source in training.sources):
         yield "every weight in training.sources is 0. Raise one."
     yield from _problems_of_phases(training)
+    named = [*validation.sets, *validation.tasks]
+    if any(not each.dataset and not each.dataset_path for each in named):
+        yield "each entry of validation.sets and validation.tasks needs a dataset or a dataset_path."
+    names = [each.name for each in named] + [each.name or "" for each in training.sources]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        yield f"two sources, validation sets or tasks are named {twice[0]!r}. Rename one."
+    for first, last in training.skip_rows or ():
+        if first > last:
+            yield f"training.skip_rows has [{first}, {last}]. Put the lower number first."
     for key, in_tokens in IN_TOKENS.items():
         if flat[in_tokens] and flat[key] != keys.defaults()[key]:
             yield f"{key} and {in_tokens} give the same length. Remove one."

@@ -4,6 +4,7 @@ Keys and defaults are torchtitan's wherever it has them.
 """
 
 import functools
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -71,6 +72,8 @@ class JobConfig(Section):
     """Also write the resolved config as JSON to this file in the run folder."""
     time_limit_minutes: PositiveFloat | None = None
     """Save and exit after the first step that starts this long after the launch."""
+    stop_step: PositiveInt | None = None
+    """Save and exit after this step. The schedule stays that of the whole run."""
     sample_prompt: str | None = None
     """When the run is complete, print the last checkpoint's continuation of this text."""
     plugins: list[str] = []
@@ -165,7 +168,24 @@ TokenDtype = Literal["uint8", "uint16", "uint32", "uint64"]
 ExampleFields = Annotated[Names, Field(max_length=2)]
 
 
+def _as_range(given: Any) -> Any:
+    """A flag's text has been made a list of one."""
+    (only,) = given if isinstance(given, list) and len(given) == 1 else [given]
+    if isinstance(only, str) and (found := re.fullmatch(r"(\d{1,19}) ?- ?(\d{1,19})", only)):
+        return [int(found[1]), int(found[2])]
+    return [only, only] if isinstance(only, int) else given
+
+
+RowNumber = Annotated[int, Field(ge=0, le=10**18)]
+RowRange = Annotated[
+    list[RowNumber],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(_as_range),
+]
+
+
 class Source(Section):
+    name: str | None = None
     dataset: str | None = None
     dataset_path: str | None = None
     weight: NonNegativeFloat = 1.0
@@ -192,7 +212,8 @@ class Training(Section):
     """Text files, a folder, a glob, prepared shards or token files, read in place of `dataset`."""
     sources: list[Source] = []
     """A weighted mix, in place of both. Each entry has a `dataset` or a `dataset_path`, a `weight`,
-    and optionally its own `text_field`, `input_format`, `token_dtype` and `example_fields`."""
+    and optionally a `name` for the metrics and its own `text_field`,
+    `input_format`, `token_dtype` and `example_fields`."""
     phases: list[PhaseConfig] = []
     """Changes during the run. Each entry has a `start_step` or `start_tokens`, and any of
     `global_batch_size`, `local_batch_size`, `seq_len` and `weights`, which has a number for each
@@ -233,6 +254,9 @@ class Training(Section):
     mtp_loss_coeff: NonNegativeFloat = 0.3
     """Weight of the mean loss of model.args.mtp_layers. With 0 it is only logged, and those layers
     are frozen."""
+    skip_rows: list[RowRange] | None = None
+    """Rows to pass over, as `titanlite rows` numbers them. Each entry is a number, "first-last" or
+    [first, last]. A run keeps those that it has been given, and [] clears those that it has not reached."""
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Skip a step whose gradient norm is over this many times the recent median. Unset is off."""
     spike_window: PositiveInt = 100
@@ -426,18 +450,44 @@ class CheckpointConfig(Section):
     """Start from the initial weights although they learned another tokenizer than this job's."""
 
 
+class NamedData(Section):
+    name: Annotated[str, Field(min_length=1)]
+    dataset: str | None = None
+    dataset_path: str | None = None
+
+
+class ValidationSet(NamedData):
+    text_field: str | None = None
+    input_format: InputFormat | None = None
+    token_dtype: TokenDtype | None = None
+    example_fields: ExampleFields | None = None
+
+
+class Task(NamedData):
+    prompt: str | None = None
+    choice_fields: Names | None = None
+    answer_field: str | None = None
+    limit: PositiveInt | None = None
+
+
 class Validation(Section):
     enable: bool = False
     """Measure the loss on held-out text."""
     dataset: str | None = None
     """As training.dataset, or "holdout" for the part that training.holdout keeps back. Unset is
-    "holdout" if there is one, and otherwise "c4_validation"."""
+    "holdout" if there is one, and otherwise "c4_validation", unless there are sets or tasks."""
     dataset_path: str | None = None
     """As training.dataset_path."""
     input_format: InputFormat | None = None
     """As training.input_format, which does not apply here."""
     example_fields: ExampleFields | None = None
     """As training.example_fields, which does not apply here."""
+    sets: list[ValidationSet] = []
+    """Further text, measured apart. Each entry has a `name`, a `dataset` or a `dataset_path`, and
+    optionally a `text_field`, `input_format`, `token_dtype` and `example_fields`."""
+    tasks: list[Task] = []
+    """Multiple-choice questions. Each entry has a `name`, a `dataset` or a `dataset_path`, and
+    optionally a `prompt`, `choice_fields`, an `answer_field` and a `limit` on their number."""
     local_batch_size: PositiveInt = 8
     """Rows in one forward pass on one rank."""
     seq_len: RowLength = 2048
@@ -446,12 +496,15 @@ class Validation(Section):
     """Steps between validations. There is also one after the first step and the last."""
     steps: PositiveOrAuto = -1
     """Forward passes on each rank in one validation, or on all ranks together under
-    debug.layout_invariant. -1 reads all the text."""
+    debug.layout_invariant. -1 reads all the text. It holds for each set, and not for tasks."""
 
 
 class Metrics(Section):
     log_freq: PositiveInt = 10
     """Steps between console lines and TensorBoard points. metrics.jsonl has every step."""
+    layer_stats_freq: NonNegativeInt = 100
+    """Steps between lines of layers.jsonl. A spike or a skipped step has one too. With 0 only they do,
+    and forward passes measure no layer."""
     enable_tensorboard: bool = False
     """Write TensorBoard events."""
     save_tb_folder: str = "tb"

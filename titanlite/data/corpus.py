@@ -13,8 +13,10 @@ from titanlite.config.schema import Config, Source, Training
 from titanlite.data.examples import Examples
 from titanlite.data.formats import ReadOptions
 from titanlite.data.mix import quotas
+from titanlite.data.origins import Place
 from titanlite.data.plugin_source import PluginRows, PluginSource
 from titanlite.data.positions import SourcePositions
+from titanlite.data.skips import Skips
 from titanlite.data.sources import Opener
 from titanlite.data.timeline import Stretch
 from titanlite.data.token_source import ShuffledRows, TokenSource
@@ -26,6 +28,10 @@ class Corpus:
         self.seed, listed = config.debug.seed, sources_of(config.training)
         self.quotas = quotas([source.weight for source in listed])
         self.sources = [_open(source, config, opener) for source in listed]
+        self.labels = labels_of(
+            [given.name or s.name for given, s in zip(listed, self.sources, strict=True)]
+        )
+        self.skips = Skips(config.training.skip_rows or ())
 
     def follow(self, stretches: Sequence[Stretch], slots: Sequence[int], last_row: int) -> None:
         """Fetch enough for the rows before `last_row`.
@@ -34,11 +40,10 @@ class Corpus:
         in a branch, which may list the sources otherwise.
         """
         count = max(*(len(each.quotas) for each in stretches), max(slots) + 1)
-        self.positions, self.slots, self.last_row = (
-            SourcePositions(stretches, count),
-            slots,
-            last_row,
-        )
+        self.positions = SourcePositions(stretches, count, self.skips)
+        self.slots, self.last_row = slots, last_row
+        self.source_in_slot = np.full(count, -1)
+        self.source_in_slot[list(slots)] = range(len(slots))
         self.readers = {
             slot: self._readers(source, slot)
             for source, slot in zip(self.sources, slots, strict=True)
@@ -63,6 +68,15 @@ class Corpus:
         for slot in set(slots.tolist()):
             rows[slots == slot] = self.readers[slot][seq_len].read(ordinals[slots == slot])
         return rows
+
+    def places(self, number: int) -> list[Place]:
+        """Say where a row's tokens lie in its source's files."""
+        (slot,), (ordinal,) = (each.tolist() for each in self.positions.locate(np.array([number])))
+        return self.readers[slot][self.positions.span_of(number).seq_len].places(ordinal)
+
+    def sources_of_rows(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the index of each one's source in the config's list."""
+        return self.source_in_slot[self.positions.locate(numbers)[0]]
 
     def has_loss_masks(self, row: int) -> bool:
         """Whether a source of examples has a share of the mix at that row."""
@@ -108,7 +122,7 @@ class Corpus:
         if isinstance(source, PluginSource):
             return {seq_len: source.rows(seq_len) for seq_len in needed if needed[seq_len][slot]}
         readers: dict[int, ShuffledRows] = {}
-        for _, seq_len, _, before in self.positions.spans:
+        for *_, seq_len, _, before in self.positions.spans:
             if seq_len in needed and seq_len not in readers:
                 key = f"{self.seed}/{slot}" + (f"/rows of {seq_len}" if readers else "")
                 # A new length starts with the files that no other has begun.
@@ -122,6 +136,11 @@ def sources_of(training: Training) -> list[Source]:
     return training.sources or [
         Source(dataset=training.dataset, dataset_path=training.dataset_path)
     ]
+
+
+def labels_of(names: Sequence[str]) -> list[str]:
+    """Return the sources' names in the metrics. Those that are alike get their index."""
+    return [f"{name}#{n}" if names.count(name) > 1 else name for n, name in enumerate(names)]
 
 
 def _open(source: Source, config: Config, opener: Opener) -> TokenSource | PluginSource:

@@ -15,6 +15,7 @@ from titanlite.data.examples import LENGTH, Examples
 from titanlite.data.formats import ReadOptions
 from titanlite.data.identity import digest
 from titanlite.data.marks import UNCOUNTED
+from titanlite.data.origins import INPUTS, write_inputs
 from titanlite.data.readers import Skipped, has_fields, read_records
 from titanlite.data.stream import Stream
 from titanlite.data.token_files import TokenFile
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 """It is a part of each folder's name."""
-TOKENS, SKIPPED, INDEX = FILES = "marked.u32", "skipped.npy", "index.npy"
+TOKENS, SKIPPED, INDEX = "marked.u32", "skipped.npy", "index.npy"
 DTYPE = np.dtype("<u4")
 USUAL_FIELDS = (("messages",), ("prompt", "completion"))
 SKIPS_SHOWN, SECONDS_BETWEEN_LINES = 5, 30
@@ -49,7 +50,7 @@ def entry_name(text_name: str, tokenizer: Tokenizer, fields: Fields) -> str:
 
 
 def is_whole(folder: Path) -> bool:
-    return all((folder / name).exists() for name in FILES)
+    return all((folder / name).exists() for name in (TOKENS, SKIPPED, INPUTS, INDEX))
 
 
 def open_examples(
@@ -85,8 +86,10 @@ def _write(
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     index, tokens, skipped, shown = array.array("q"), 0, 0, time.monotonic()
+    before: list[int] = []
     with (folder / TOKENS).open("wb") as out:
         for file in files:
+            before.append(len(index) // 3)
             for ids in read_records(file, options, encoder.fields, [TOOLS], encoder.encode):
                 if isinstance(ids, Skipped):
                     if (skipped := skipped + 1) <= SKIPS_SHOWN:
@@ -102,6 +105,7 @@ def _write(
                     log.info(f"{len(index) // 3:,} examples so far, in {file}.")
     if not index:
         raise UserError(f"there is no example in {files[0]} ({skipped} lines skipped).")
+    write_inputs(folder, files, np.diff([*before, len(index) // 3]).tolist())
     np.save(folder / SKIPPED, skipped)
     np.save(folder / "partial.npy", np.array(index).reshape(-1, 3))
     for name in (TOKENS, SKIPPED, "partial.npy"):

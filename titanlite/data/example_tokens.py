@@ -35,9 +35,9 @@ class ExampleEncoder:
             ) from None
         if all(isinstance(value, str) and not value.strip() for value in values):
             return np.empty(0, np.uint32)
-        if len(values) == 1 or _is_chat(_parsed(values[0])):
-            values = [_parsed(value) for value in values]
-        tools = _parsed({k.strip().lower(): v for k, v in record.items()}.get(TOOLS)) or None
+        if len(values) == 1 or _is_chat(parsed_cell(values[0])):
+            values = [parsed_cell(value) for value in values]
+        tools = parsed_cell({k.strip().lower(): v for k, v in record.items()}.get(TOOLS)) or None
         if re.search(
             "[\ud800-\udfff]", json.dumps([values, tools], ensure_ascii=False, default=str)
         ):
@@ -87,7 +87,7 @@ class ExampleEncoder:
         return np.concatenate([run | flag for run, flag in zip(runs, flags, strict=True)])
 
 
-def _parsed(value: Any) -> Any:
+def parsed_cell(value: Any) -> Any:
     """A table's cell may hold a list as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value

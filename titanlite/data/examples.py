@@ -7,6 +7,7 @@ import numpy as np
 
 from titanlite.data.marks import ID_BITS, STARTS, UNCOUNTED
 from titanlite.data.order import shuffled
+from titanlite.data.origins import Place, places_in
 from titanlite.data.packing import Packing
 from titanlite.data.stream import Stream, check_ids
 
@@ -45,10 +46,8 @@ class Examples:
 
     def read_row(self, number: int, out: np.ndarray) -> None:
         cut, at = self._cut(len(out) - 1), 0
-        # Packing sorts the rows by their examples' lengths, and validation may take only the first.
-        (number,) = shuffled(np.array([number]), len(cut.packing), "packing").tolist()
         out[:] = UNCOUNTED
-        for example in cut.packing.examples_of(number).tolist():
+        for example in _examples_of(cut, number):
             first = at
             for file, ids in self.marked.runs(int(cut.starts[example]), int(cut.lengths[example])):
                 check_ids(ids & ID_BITS, file, self.marked.vocab_size)
@@ -56,6 +55,12 @@ class Examples:
                 at += len(ids)
             out[first] |= STARTS | UNCOUNTED
         out[at : at + 1] |= STARTS  # The padding is a document too.
+
+    def places(self, number: int, seq_len: int) -> list[Place]:
+        """A row to train on is of the first examples, so their place in the index is their number."""
+        cut, folder = self._cut(seq_len), self.marked.files[0].path.parent
+        numbers = np.searchsorted(self.index[:, START], cut.starts[_examples_of(cut, number)])
+        return [place for n in numbers.tolist() for place in places_in(folder, "example", n, 1)]
 
     def has_longer_than(self, seq_len: int) -> bool:
         return bool((self.index[:, LENGTH] > seq_len + 1).any())
@@ -78,3 +83,9 @@ class Examples:
             packing = Packing(lengths, seq_len + 1, self.packs)
             self.cuts[seq_len] = _Cut(index[:, START], lengths, packing)
         return self.cuts[seq_len]
+
+
+def _examples_of(cut: _Cut, row: int) -> list[int]:
+    """Packing sorts the rows by their examples' lengths, and validation may take only the first."""
+    (row,) = shuffled(np.array([row]), len(cut.packing), "packing").tolist()
+    return cut.packing.examples_of(row).tolist()

@@ -23,7 +23,7 @@ class HeldOut:
         max_rows: int | None = None,
         max_rows_each: int | None = None,
     ) -> None:
-        self.seq_len = seq_len
+        self.seq_len = self.longest = seq_len
         self.parts: list[Stream | Examples] = []
         self.starts = [0]
         for part in parts:
@@ -36,8 +36,8 @@ class HeldOut:
                 break
         self.rows = min(self.starts[-1], max_rows or self.starts[-1])
 
-    def microbatch(self, numbers: range, eos: int | None) -> Microbatch:
-        """Read these rows. Any past the end are all padding, so that the ranks stay in step."""
+    def microbatch(self, numbers: range, eos: int | None, longest: int | None = None) -> Microbatch:
+        """Read these rows, which are all as long. Any past the end are all padding."""
         rows = np.full((len(numbers), self.seq_len + 1), UNCOUNTED, np.int64)
         in_range = itertools.takewhile(lambda number: number < self.rows, numbers)
         for row, number in zip(rows, in_range, strict=False):

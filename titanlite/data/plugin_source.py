@@ -9,6 +9,7 @@ import numpy as np
 from titanlite import plugins
 from titanlite.config import keys
 from titanlite.config.schema import Config
+from titanlite.data.origins import Place
 from titanlite.data.sources import Opener
 from titanlite.errors import UserError
 
@@ -43,6 +44,9 @@ class PluginRows:
 
     def read(self, ordinals: np.ndarray) -> np.ndarray:
         return np.stack([self._checked(number) for number in ordinals.tolist()])
+
+    def places(self, ordinal: int) -> list[Place]:
+        return [Place(self.name, "row", ordinal, 1)]
 
     def _checked(self, number: int) -> np.ndarray:
         row = np.asarray(self.row(number))

@@ -26,6 +26,7 @@ from titanlite.config.load import read_json
 from titanlite.data import manifest
 from titanlite.data.formats import Kind, ReadOptions, identify, is_read_as_named
 from titanlite.data.inputs import LOCK, MANIFEST, SHARD_SUFFIX
+from titanlite.data.origins import write_inputs
 from titanlite.data.pieces import Piece, pieces
 from titanlite.data.readers import Skipped, read_documents
 from titanlite.data.tokenizer import Tokenizer
@@ -45,6 +46,8 @@ COUNTS = ("documents", "tokens", "text_bytes", "skipped_lines")
 
 class _Batch(NamedTuple):
     items: list[Piece | Skipped]
+    files: list[int]
+    """The index of each item's file."""
     resume_at: tuple[int, int]
     """The index of the file to go on with after this batch, and how many of its items are done."""
 
@@ -87,12 +90,14 @@ def prepare(
             job = f"{signature(files, tokenizer, options)}/{shard_tokens}"
             if not all(map(is_read_as_named, files, kinds)):
                 job += BY_CONTENT
-            journal = _open_journal(out, job)
+            journal = _open_journal(out, job, len(files))
             if not (out / MANIFEST).exists():
                 workers = workers or _cores()
                 read_as = collections.Counter(kind.describe(options.field) for kind in kinds)
                 _write_shards(files, out, tokenizer, options, workers, shard_tokens, journal)
                 tokenizer.save(out / "tokenizer")
+                if "file_tokens" in journal:  # It is absent if the first release began the folder.
+                    write_inputs(out, files, journal["file_tokens"])
                 contents = {key: journal[key] for key in (*COUNTS, "shards")}
                 manifest.write(out, tokenizer, {"read_as": read_as} | (facts or {}) | contents)
     except OSError as error:
@@ -115,7 +120,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _open_journal(out: Path, job: str) -> dict[str, Any]:
+def _open_journal(out: Path, job: str, files: int) -> dict[str, Any]:
     if (out / JOURNAL).exists():
         journal = read_json(out / JOURNAL)
         if journal.get("job") == job:
@@ -129,6 +134,7 @@ def _open_journal(out: Path, job: str) -> dict[str, Any]:
         for stale in out.glob(f"shard-*{SHARD_SUFFIX}"):
             stale.unlink()
     journal = {"job": job, "resume_at": [0, 0], "shards": [], **dict.fromkeys(COUNTS, 0)}
+    journal["file_tokens"] = [0] * files
     write_atomically(out / JOURNAL, json.dumps(journal))
     return journal
 
@@ -154,11 +160,11 @@ def _write_shards(
             name = f"shard-{len(journal['shards']):05d}{SHARD_SUFFIX}"
             digest, count = hashlib.sha256(), 0
             with (out / name).open("wb") as shard:
-                for batch, tokens in itertools.chain([head], results):
+                for batch, tokens, sizes in itertools.chain([head], results):
                     shard.write(tokens.data)
                     digest.update(tokens.data)
                     count += len(tokens)
-                    _count(journal, batch, len(tokens))
+                    _count(journal, batch, sizes)
                     show(journal)
                     if count >= shard_tokens:
                         break
@@ -173,8 +179,11 @@ def _write_shards(
         )
 
 
-def _count(journal: dict[str, Any], batch: _Batch, tokens: int) -> None:
-    journal["tokens"] += tokens
+def _count(journal: dict[str, Any], batch: _Batch, sizes: list[int]) -> None:
+    """`sizes` has the tokens of each item."""
+    journal["tokens"] += sum(sizes)
+    for file, size in zip(batch.files, sizes, strict=True) if "file_tokens" in journal else ():
+        journal["file_tokens"][file] += size
     journal["resume_at"] = batch.resume_at
     for item in batch.items:
         if isinstance(item, Skipped):
@@ -192,34 +201,37 @@ def _batches(
     files: Sequence[Path], tokenizer: Tokenizer, options: ReadOptions, first_file: int, done: int
 ) -> Iterator[_Batch]:
     items: list[Piece | Skipped] = []
+    owners: list[int] = []
     size = 0
     for index in range(first_file, len(files)):
         stream = enumerate(pieces(read_documents(files[index], options), tokenizer), 1)
         for number, item in itertools.islice(stream, done if index == first_file else 0, None):
             items.append(item)
+            owners.append(index)
             size += 16 + (len(item.text) if isinstance(item, Piece) else 0)
             if size >= BATCH_CHARS:
-                yield _Batch(items, (index, number))
-                items, size = [], 0
+                yield _Batch(items, owners, (index, number))
+                items, owners, size = [], [], 0
     if items:
-        yield _Batch(items, (len(files), 0))
+        yield _Batch(items, owners, (len(files), 0))
 
 
 def _tokenized(batches: Iterator[_Batch], tokenizer: Tokenizer, workers: int) -> Any:
-    """Yield each batch with its tokens, in order, with a bounded number under way."""
+    """Yield each batch with its tokens and its items' sizes, in order, with a bounded number under way."""
     dtype = manifest.dtype_for(tokenizer.vocab_size)
     opening, closing = np.array(tokenizer.opening, dtype), np.array([tokenizer.eos], dtype)
 
-    def encode(batch: _Batch) -> tuple[_Batch, np.ndarray]:
-        texts = [item for item in batch.items if isinstance(item, Piece)]
-        parts = [np.empty(0, dtype)]
-        for piece, ids in zip(texts, tokenizer.encode_batch([p.text for p in texts]), strict=True):
-            if piece.first:
-                parts.append(opening)
-            parts.append(ids)
-            if piece.last:
-                parts.append(closing)
-        return batch, np.concatenate(parts, dtype=dtype, casting="unsafe")
+    def encode(batch: _Batch) -> tuple[_Batch, np.ndarray, list[int]]:
+        texts = [item.text for item in batch.items if isinstance(item, Piece)]
+        encoded, nothing = iter(tokenizer.encode_batch(texts)), np.empty(0, dtype)
+        parts, sizes = [nothing], []
+        for item in batch.items:
+            own = []
+            if isinstance(item, Piece):
+                own = [opening] * item.first + [next(encoded)] + [closing] * item.last
+            parts += own
+            sizes.append(sum(map(len, own)))
+        return batch, np.concatenate(parts, dtype=dtype, casting="unsafe"), sizes
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers are the parallelism.
     running: collections.deque[Future[Any]] = collections.deque()

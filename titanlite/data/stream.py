@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from titanlite.data.origins import INPUTS, Place, places_in
 from titanlite.data.token_files import TokenFile
 from titanlite.errors import UserError
 
@@ -53,12 +54,29 @@ class Stream:
 
     def runs(self, start: int, count: int) -> Iterator[tuple[TokenFile, np.ndarray]]:
         """Yield each file's share of these tokens, as it stores them and unchecked."""
+        for index, offset, size in self._shares(start, count):
+            yield self.files[index], self.files[index].read(offset, size)
+
+    def places(self, number: int, seq_len: int) -> list[Place]:
+        """Say where a row lies: in the text that shards were made from, if they record that."""
+        found: list[Place] = []
+        for index, offset, size in self._shares(number * seq_len, seq_len + 1):
+            file = self.files[index]
+            if file.format == "shards" and (file.path.parent / INPUTS).exists():
+                earlier = (f for f in self.files[:index] if f.path.parent == file.path.parent)
+                offset += sum(each.tokens for each in earlier)
+                found += places_in(file.path.parent, "token", offset, size)
+            else:
+                found.append(Place(str(file.path), "token", offset, size))
+        return found
+
+    def _shares(self, start: int, count: int) -> Iterator[tuple[int, int, int]]:
         at = self.span.start + start
         while count:
             index = bisect.bisect_right(self.starts, at) - 1
-            ids = self.files[index].read(at - self.starts[index], count)
-            yield self.files[index], ids
-            at, count = at + len(ids), count - len(ids)
+            size = min(count, self.starts[index + 1] - at)
+            yield index, at - self.starts[index], size
+            at, count = at + size, count - size
 
     def describe(self) -> str:
         kinds = collections.Counter(f"{file.format}, in {file.dtype.name}" for file in self.files)

@@ -49,11 +49,14 @@ class Past(NamedTuple):
             raise UserError(
                 "the checkpoint's phases were saved by a newer titanlite. Upgrade this one."
             )
-        stretches = (
-            Stretch(Position(**each["start"]), each["rows"], each["seq_len"], tuple(each["quotas"]))
-            for each in state[STATE_KEY]["stretches"]
-        )
-        return Past(position, tuple(stretches))
+        return Past(position, from_json(state[STATE_KEY]["stretches"]))
+
+
+def from_json(listed: Sequence[Mapping[str, Any]]) -> tuple[Stretch, ...]:
+    return tuple(
+        Stretch(Position(**each["start"]), each["rows"], each["seq_len"], tuple(each["quotas"]))
+        for each in listed
+    )
 
 
 def as_json(stretches: Sequence[Stretch]) -> list[dict[str, Any]]:

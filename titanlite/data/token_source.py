@@ -4,6 +4,7 @@ import numpy as np
 
 from titanlite.data.examples import Examples
 from titanlite.data.order import shuffled
+from titanlite.data.origins import Place
 from titanlite.data.sources import Opened
 from titanlite.data.stream import Stream
 from titanlite.errors import UserError
@@ -66,6 +67,17 @@ class ShuffledRows:
 
     def read(self, ordinals: np.ndarray) -> np.ndarray:
         """Return the rows at these positions in the source's shuffled, repeating order."""
+        rows = np.empty((len(ordinals), self.seq_len + 1), np.int64)
+        for row, (part, number) in zip(rows, self._find(ordinals), strict=True):
+            part.read_row(number, row)
+        return rows
+
+    def places(self, ordinal: int) -> list[Place]:
+        ((part, number),) = self._find(np.array([ordinal]))
+        return part.places(number, self.seq_len)
+
+    def _find(self, ordinals: np.ndarray) -> list[tuple[Stream | Examples, int]]:
+        """Return each one's part, and its row in that."""
         epochs, index = np.divmod(ordinals, self.size)
         assert len(self.parts) == self.part_count or not epochs.any(), "not fetched"
         # A block is the range that is shuffled: one part in the first epoch, and then all (-1).
@@ -78,11 +90,8 @@ class ShuffledRows:
             in_block = (epochs == epoch) & (blocks == block)
             key = f"{self.key}/{epoch}/{block}"
             index[in_block] = start + shuffled(index[in_block] - start, stop - start, key)
-        rows = np.empty((len(index), self.seq_len + 1), np.int64)
-        parts = self._part_of(index).tolist()
-        for row, number, part in zip(rows, index.tolist(), parts, strict=True):
-            self.parts[part].read_row(number - int(self.starts[part]), row)
-        return rows
+        found = zip(self._part_of(index).tolist(), index.tolist(), strict=True)
+        return [(self.parts[part], number - int(self.starts[part])) for part, number in found]
 
     def epochs(self, rows: int) -> float:
         """It is an estimate unless every part is fetched."""

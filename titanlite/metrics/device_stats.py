@@ -13,7 +13,7 @@ from torch import Tensor
 from titanlite import torch_private
 from titanlite.errors import UserError
 from titanlite.metrics.step_stats import StepStats, check_metric_name
-from titanlite.nn.context import ROUTING_STATS, Outputs
+from titanlite.nn.context import PROBES, ROUTING_STATS, Outputs
 from titanlite.nn.decoder import Decoder
 from titanlite.parallel.experts.loads import Loads
 from titanlite.parallel.mesh import World
@@ -55,9 +55,12 @@ class StatsCollector:
         outputs: Sequence[Outputs],
         notes: Notes,
         loads: Loads | None,
+        shares: Mapping[str, Tensor],
         shared: Mapping[str, Tensor],
     ) -> "DeviceStats":
-        """`outputs` has an entry for each microbatch. `shared` has fields that all ranks know."""
+        """`outputs` has an entry for each microbatch. `shares` has this rank's part of some
+        further fields, and `shared` those that all ranks know.
+        """
         world, device = self.world, loss.device
         losses = self._losses(loss, outputs)
 
@@ -69,6 +72,7 @@ class StatsCollector:
             "checksums": checksums.to(device, non_blocking=True),
             **self._layer_sums(outputs, loss),
             "notes": notes.values,
+            **shares,
         }
         if loads is not None:
             rows = [loads.rows.double(), loss.new_full((), loads.room)]
@@ -121,7 +125,7 @@ class StatsCollector:
             layer, _, name = key.partition("/")
             if not layer.isdecimal():
                 mine[key].append(key)
-            elif name not in ROUTING_STATS:
+            elif name not in ROUTING_STATS + PROBES:
                 mine[name].append(key)
         if self.reporters is None:
             counts = collections.Counter({name: len(keys) for name, keys in mine.items()})

@@ -121,11 +121,7 @@ class MetricsLogger(contextlib.ExitStack):
             self._show(line)
         validation = {key: value for key, value in line.items() if key.startswith("validation_")}
         if validation:
-            values = (
-                f"{key.removeprefix('validation_')}: {value:7.4f}"
-                for key, value in validation.items()
-            )
-            log.info("validate step: %2d  %s", step, "  ".join(values))
+            _show_validation(step, validation)
             if not shown:
                 self._publish({"step": step, **validation})
 
@@ -150,10 +146,24 @@ class MetricsLogger(contextlib.ExitStack):
         points = {
             TAGS.get(k, k): v for k, v in line.items() if isinstance(v, int | float) and k != "step"
         }
+        points |= {f"source_loss/{name}": v for name, v in line.get("source_loss", {}).items()}
         for layer, values in line.get("moe", {}).items():
             points |= {f"moe/{k}/layer_{layer}": v for k, v in values.items() if k != "expert_load"}
         for dashboard in self.dashboards:
             dashboard.publish(line["step"], points)
+
+
+def _show_validation(step: int, metrics: dict[str, float]) -> None:
+    """Log a line for the main text, and one for each name."""
+    by_name: dict[str, list[str]] = {}
+    for key, value in metrics.items():
+        kind, _, name = key.removeprefix("validation_").partition("/")
+        by_name.setdefault(name, []).append(f"{kind}: {value:7.4f}")
+    for name, values in by_name.items():
+        if name:
+            log.info("  on %s:  %s", name, "  ".join(values))
+        else:
+            log.info("validate step: %2d  %s", step, "  ".join(values))
 
 
 def _routing(stats: StepStats, tokens: int, with_load: bool) -> dict[str, Any]:

@@ -34,9 +34,13 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 GRADIENTS = "gradients.jsonl"
-STEP_FILES = (METRICS, GRADIENTS)
+LAYERS = "layers.jsonl"
+LAUNCHES = "launches.jsonl"
+STEP_FILES = (METRICS, GRADIENTS, LAYERS, LAUNCHES)
 UNWRITTEN_EVENTS = "unwritten/events.json"
 RUN = "run.json"
+REPLAY = "replay.toml"
+"""The job of a folder that `titanlite replay` made."""
 CONFIG = "config.toml"
 RESOLVED_CONFIG = "config.resolved.toml"
 """It stands for `CONFIG` where that file is the user's."""
@@ -113,7 +117,7 @@ class StepRecords:
         self.events = EventFiles(events / f"rank_{rank}" if is_apart else events)
 
     def append(self, name: str, record: dict[str, Any]) -> None:
-        self.files[name].append(f"{json.dumps(_null_if_not_finite(record))}\n".encode())
+        self.files[name].append(f"{json.dumps(null_if_not_finite(record))}\n".encode())
 
     def unwritten(self) -> dict[str, str]:
         """Return what still waits, by the names under which a checkpoint holds it."""
@@ -192,10 +196,10 @@ def note_eager_blocks(config: Config) -> None:
         log.warning("The run's records still say that it is compiled: %s", error)
 
 
-def _null_if_not_finite(value: Any) -> Any:
+def null_if_not_finite(value: Any) -> Any:
     """Replace NaN and infinity, which JSON lacks. Strict readers refuse Python's spelling of them."""
     if isinstance(value, dict):
-        return {key: _null_if_not_finite(item) for key, item in value.items()}
+        return {key: null_if_not_finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_null_if_not_finite(item) for item in value]
+        return [null_if_not_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,12 +13,12 @@ BUILT_IN_METRICS = {
     *("tokens_per_s", "tflops", "mfu", "step_s", "data_s", "slowest_rank", "slowest_rank_lag_s"),
     *("peak_memory_gib", "reserved_memory_gib", "allocator_waits", "exact_dispatch", "replayed"),
     *("validation_loss", "validation_bits_per_byte", "dispatch_padding", "dispatch_resized"),
-    *("phase", "loss_tokens"),
+    *("phase", "loss_tokens", "source_loss", "spike", "rows_passed_over"),
 }
 
 
 def check_metric_name(name: str, also_taken: Container[str] = ()) -> None:
-    if name in BUILT_IN_METRICS or name in also_taken:
+    if name.partition("/")[0] in BUILT_IN_METRICS or name in also_taken:
         raise UserError(f"a plug-in logs {name!r}, and so does titanlite. Choose another name.")
 
 
@@ -43,18 +43,28 @@ class StepStats:
     """The named losses and metrics, each a mean over the layers that reported it."""
     notes: dict[str, np.ndarray]
     """Each rank's host values."""
+    row_losses: np.ndarray
+    """The summed loss of each of the step's rows."""
+    weight_squares: np.ndarray
+    """[2, parameters]: the squared norms of the weights and of the update, as last measured."""
+    residual_squares: np.ndarray | None = None
+    """The sum of the squares of each layer's result."""
+    peaks: np.ndarray | None = None
+    """Each layer's largest log-sum-exp, and then the largest output logit."""
     dispatch_loads: np.ndarray | None = None
     """[MoE layers, 5, ranks], as `parallel/experts/sizes.py` defines them."""
     dispatch_rows: np.ndarray | None = None
     """The tokens that all ranks sent to others, and the rows that carried them."""
     label_counts: np.ndarray | None = None
-    """[data ranks, microbatches]: the labels that counted, if they were counted on the device."""
+    """The labels that counted in each row, if they were counted on the device."""
     attention_peaks: np.ndarray | None = None
     """Under `optimizer.qk_clip`, each head's largest log-sum-exp, as [layers, heads]."""
     out_of_range: list[str] = field(default_factory=list)
     """The parameters whose gradients are too large for an exact sum."""
     skipped: str | None = None
     """Why the step did not change the weights, if it did not."""
+    recorded: str | None = None
+    """Why the step gets a line in layers.jsonl, if it does."""
     exact_dispatch: bool = False
     replayed: bool = False
     resized: bool = False

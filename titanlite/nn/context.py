@@ -10,8 +10,9 @@ from titanlite.ops.backends import Kernels
 from titanlite.ops.rope import rotate
 
 ROUTING_STATS = ("expert_load", "router_entropy", "overflow")
-ATTENTION_PEAK = "attention_peak"
-OWN_NAMES = ("aux_loss", "z_loss", "output_z_loss", "mtp_loss", ATTENTION_PEAK)
+ATTENTION_PEAK, RESIDUAL_NORMS = PROBES = "attention_peak", "residual_norms"
+"""A layer's statistics that are not summed: one for each head, and one for each token."""
+OWN_NAMES = ("aux_loss", "z_loss", "output_z_loss", "mtp_loss", *PROBES)
 """What the built-in parts report, and a plug-in therefore cannot."""
 
 
@@ -28,6 +29,9 @@ class Outputs:
         """Values without gradients, which the step's one host read brings back."""
         self.language_loss: Tensor | None = None
         """It is kept only under `debug.layout_invariant`."""
+        self.token_losses: Tensor | None = None
+        """[batch, seq], from the output layer: each label's cross-entropy, or 0 if it does not count."""
+        self.logit_peak: Tensor | None = None
 
     def add(self, losses: dict[str, Tensor], stats: dict[str, Tensor], prefix: str = "") -> None:
         for table, new in ((self.losses, losses), (self.stats, stats)):

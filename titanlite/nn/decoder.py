@@ -21,7 +21,7 @@ from titanlite.nn.rope import rotation
 from titanlite.nn.router import Router
 from titanlite.nn.sharding import Sharding
 from titanlite.ops.backends import pytorch_kernels
-from titanlite.ops.loss import linear_loss, linear_loss_and_z
+from titanlite.ops.loss import linear_loss
 from titanlite.ops.side_losses import with_losses
 
 
@@ -54,6 +54,7 @@ class Output(nn.Module):
         self.inits = {"weight": init}
         self.extra_losses: list[Callable[[LossInputs, ForwardContext], None]] = []
         self.z_loss_coeff = self.mtp_loss_coeff = 0.0
+        self.reports_peak = False
 
     def forward(
         self,
@@ -72,9 +73,11 @@ class Output(nn.Module):
             add_loss(LossInputs(x, weight, labels), context)
         scale = context.token_weight if context.label_weight is None else context.label_weight
         z_coeff = self.z_loss_coeff if self.training else 0.0
-        loss, z_loss = linear_loss_and_z(
-            x.flatten(0, 1), weight, labels.flatten(), scale, context.kernels, z_coeff
+        need_peak = self.reports_peak and self.training
+        loss, by_token, z_loss, context.outputs.logit_peak = linear_loss(
+            x.flatten(0, 1), weight, labels.flatten(), scale, context.kernels, z_coeff, need_peak
         )
+        context.outputs.token_losses = by_token.view_as(labels)
         if z_loss is not None:
             context.outputs.add_stat("output_z_loss", z_loss)
         if deeper:
@@ -86,7 +89,7 @@ class Output(nn.Module):
 
 def _mean_over_depths(deeper: Sequence[Tensor], weight: Tensor, context: ForwardContext) -> Tensor:
     losses = [
-        linear_loss(x.flatten(0, 1), weight, labels.flatten(), scale, context.kernels)
+        linear_loss(x.flatten(0, 1), weight, labels.flatten(), scale, context.kernels).total
         for x, (_, labels, scale) in zip(deeper, context.ahead, strict=True)
     ]
     return torch.stack(losses).mean()

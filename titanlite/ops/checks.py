@@ -26,7 +26,7 @@ from titanlite.ops.experts.routing import choose_experts
 from titanlite.ops.experts.rows import sum_present
 from titanlite.ops.experts.spread import Room, spread
 from titanlite.ops.experts.stages import sort_of
-from titanlite.ops.loss import IGNORE, linear_loss_and_z, reference_loss_and_z
+from titanlite.ops.loss import IGNORE, linear_loss, reference_loss
 from titanlite.ops.quant.formats import HIGH, Precision
 from titanlite.ops.quant.linear import quantized_linear
 from titanlite.ops.rounding import Noise, round_into
@@ -266,8 +266,8 @@ class Checker:
         in_blocks = dataclasses.replace(kernels, workspace=4 * vocab * rows // 3)
         z_coeff = self.sizes.z_coeff
         return self._compare(
-            lambda x, weight: linear_loss_and_z(x, weight, labels, 0.5, in_blocks, z_coeff)[0],
-            lambda x, weight: reference_loss_and_z(x, weight, labels, 0.5, z_coeff)[0],
+            lambda x, weight: linear_loss(x, weight, labels, 0.5, in_blocks, z_coeff, True).total,
+            lambda x, weight: reference_loss(x, weight, labels, 0.5, z_coeff).total,
             {"x": self.normal(rows, dim), "weight": self.normal(vocab, dim, std=0.4)},
         )
 

@@ -50,7 +50,7 @@ class QkClip:
         """Return the whole step's [layers, heads], on every rank. `outputs` are the microbatches'."""
         world, config, layers = self.world, self.model.config, self.model.blocks
         keys = [f"{layer}/{ATTENTION_PEAK}" for layer in layers]
-        found = torch.stack([each.stats.pop(key) for each in outputs for key in keys])
+        found = torch.stack([each.stats[key] for each in outputs for key in keys])
         mine = dict(zip(layers, found.view(len(outputs), len(keys), -1).amax(0), strict=True))
         absent = found.new_full(found.shape[1:], -torch.inf)
         # Tensor parallelism splits the heads first, and context parallelism splits its parts.

@@ -2,22 +2,19 @@
 
 import json
 import math
-import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from titanlite.config import keys
-from titanlite.config.load import read_json, read_text
 from titanlite.errors import UserError
-from titanlite.metrics.records import config_file
+from titanlite.metrics.reading import read_facts, read_settings
 from titanlite.tools.differences import Differences
 
 SAME, DIFFERENT = 0, 1
 COMPARED = ("loss", "grad_norm")
 VALIDATION = "validation_loss"
-RECORDS_VERSION = 1
 NAMES_SHOWN = 8
 FACTS = (
     "versions",
@@ -180,17 +177,9 @@ def _read_run(path: Path) -> RunRecords:
             steps[line["step"]][VALIDATION] = _number(line[VALIDATION])
     if not steps:
         raise UserError(f"{file} is empty: the run took no step.")
-    settings: dict[str, Any] = {}
-    if config_file(folder).exists():
-        try:
-            settings |= keys.flatten(tomllib.loads(read_text(config_file(folder))))
-        except tomllib.TOMLDecodeError as error:
-            raise UserError(f"{folder / 'config.toml'}: not valid TOML: {error}.") from None
-        settings.pop("job.dump_folder", None)
-    if (folder / "run.json").exists():
-        facts = read_json(folder / "run.json")
-        if facts.get("format_version", 1) > RECORDS_VERSION:
-            raise UserError(f"{folder} was written by a newer titanlite. Upgrade this one.")
+    settings = read_settings(folder)
+    settings.pop("job.dump_folder", None)
+    if facts := read_facts(folder):
         settings |= keys.flatten({key: facts[key] for key in FACTS if key in facts}, "run.")
         settings["run.device"] = ", ".join(sorted(set(facts.get("devices", []))))
         for plugin in facts.get("plugins", []):

@@ -26,11 +26,28 @@ def number(name: str, default: int, least: int) -> int:
     return int(text) if text else default
 
 
+def count_of_nodes() -> int:
+    return number("NNODES", number("SLURM_STEP_NUM_NODES", 1, least=1), least=1)
+
+
+def _gpus() -> int:
+    import torch
+
+    from titanlite.ops.devices import use_gpu
+
+    return torch.cuda.device_count() if use_gpu() else 0
+
+
+def ranks_of_job() -> int:
+    """Return how many ranks a launch from here would have, on all nodes."""
+    return count_of_nodes() * number("NGPU", _gpus() or 1, least=1)
+
+
 def _nodes(timeout: int) -> tuple[int, list[str]]:
     """Return the number of nodes, and torchrun's options for joining them."""
     from titanlite.runtime.process_group import slurm_address
 
-    nodes = number("NNODES", number("SLURM_STEP_NUM_NODES", 1, least=1), least=1)
+    nodes = count_of_nodes()
     if nodes == 1:
         return 1, ["--standalone", "--local-addr=127.0.0.1"]
     node = number("NODE_RANK", number("SLURM_NODEID", nodes, least=0), least=0)
@@ -100,17 +117,17 @@ def launch_ranks(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from titanlite.ops.devices import use_gpu
     from titanlite.runtime.sockets import make_room_for
-    from titanlite.train.job import resolve_job
+    from titanlite.train.job import NEW_RUN, continues_a_run, resolve_job
 
-    gpus = torch.cuda.device_count() if use_gpu() else 0
+    gpus = _gpus()
     local_ranks = number("NGPU", gpus or 1, least=1)
     if gpus and local_ranks > gpus:
         raise UserError(f"NGPU={local_ranks}, but only {gpus} GPUs are visible. Lower NGPU.")
     nodes, joining = _nodes(config.comm.init_timeout_seconds)
     if not hub.is_hub_name(config.model.flavor):  # Only rank 0 asks the Hub.
-        resolve_job(config, nodes * local_ranks, None)  # What it refuses needs no device to tell.
+        # What it refuses needs no device to tell.
+        resolve_job(config, nodes * local_ranks, None, None if continues_a_run(config) else NEW_RUN)
     make_room_for(nodes * local_ranks)  # This process may hold the job's store.
     if not gpus:
         log.info("No GPU is visible, so this runs on the CPU, as %d gloo process(es).", local_ranks)

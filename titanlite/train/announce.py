@@ -3,12 +3,15 @@
 import dataclasses
 import logging
 import math
+import os
+from typing import Any
 
 import torch
 
 from titanlite import plugins
 from titanlite.config import keys, rules
 from titanlite.config.render import to_toml
+from titanlite.data import timeline
 from titanlite.metrics import records
 from titanlite.metrics.logger import Rates
 from titanlite.nn.cost import cost
@@ -107,6 +110,22 @@ def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
     }
     world.on_first(lambda: records.write_start(records.run_folder(config), config, facts))
     return rates
+
+
+def launch_record(batches: BatchSource) -> dict[str, Any]:
+    """Return all that `rows` and `replay` need to know of the steps that this launch takes."""
+    job = batches.job
+    return {
+        "step": batches.start.step + 1,
+        "format_version": records.FORMAT_VERSION,
+        "directory": os.getcwd(),
+        "layout": dataclasses.asdict(job.layout),
+        "data": batches.identity,
+        "stretches": timeline.as_json(batches.stretches),
+        "slots": batches.known.slots,
+        "mask_documents": job.model.mask_documents,
+        "config": job.config.model_dump(mode="json", exclude_none=True),
+    }
 
 
 def _log_job(state: TrainState, batches: BatchSource) -> None:

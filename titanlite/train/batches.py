@@ -1,24 +1,17 @@
 """Which rows this rank trains on in each step, and which it validates on."""
 
-import dataclasses
-import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from titanlite import plugins
 from titanlite.config import keys
-from titanlite.config.schema import Source
 from titanlite.data import timeline
-from titanlite.data.corpus import Corpus, read_options
-from titanlite.data.formats import FORMAT_KEY
-from titanlite.data.held_out import HeldOut
+from titanlite.data.corpus import Corpus
 from titanlite.data.loader import Batch, to_microbatch
-from titanlite.data.sources import Opened, Opener
+from titanlite.data.sources import Opener
 from titanlite.data.timeline import Past, Position, Stretch
-from titanlite.data.token_source import TokenSource
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
 from titanlite.parallel.mesh import World
@@ -26,6 +19,7 @@ from titanlite.train.checkpointer import saves_checkpoints
 from titanlite.train.data_hashes import HASHES, Hashing
 from titanlite.train.job import Job
 from titanlite.train.known_sources import KnownSources
+from titanlite.train.validation_data import open_validation
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +68,15 @@ class BatchSource:
         tokens = batching.rows * phase.stretch.seq_len
         return Batch(parts, batching.rows, tokens, step, self.corpus.has_loss_masks(start))
 
+    def rows_of(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the places of the whole step's rows in the run's order, and their sources."""
+        rows = np.arange(self.after(step - 1).row, self.after(step).row)
+        return self.corpus.skips.places(rows), self.corpus.sources_of_rows(rows)
+
+    def passed_over(self, step: int) -> int:
+        start, stop, skips = self.after(step - 1).row, self.after(step).row, self.corpus.skips
+        return skips.end(stop) - skips.end(start) - (stop - start)
+
     def after(self, step: int) -> Position:
         return timeline.stretch_of(self.stretches, step + 1).after(step)
 
@@ -121,8 +124,9 @@ class BatchSource:
         if config.training.pack_examples is None:
             config = keys.updated(config, {"training.pack_examples": model.mask_documents})
         self.corpus = Corpus(config, opener)
-        self.read_options = read_options(config.training, Source())
-        self.held_out = self._open_held_out(opener) if config.validation.enable else None
+        self.validation = None
+        if config.validation.enable:
+            self.validation = open_validation(self.job, config.training, self.corpus, opener)
         opener.warn_of_idle_options()
         self._check_packing()
         self.tokenizer_fits = not opener.foreign
@@ -164,55 +168,3 @@ class BatchSource:
             raise UserError(f"{problem}. {remedy}")
         if size > rows:
             log.warning("Although %s, the others are special tokens that no text gives.", problem)
-
-    def _open_validation_data(self, opener: Opener) -> Opened:
-        settings, training = self.job.config.validation, self.job.config.training
-        options = dataclasses.replace(
-            self.read_options,
-            format=settings.input_format,
-            example_fields=tuple(settings.example_fields or ()),
-        )
-        trains_on_c4 = training.dataset == "c4" and not (training.dataset_path or training.sources)
-        advice = ""
-        if not (self.job.requested.validation.dataset or settings.dataset_path or trains_on_c4):
-            advice = (
-                "No validation data is named, so it is C4's, from the Hub. To validate on your own "
-                "data, set training.holdout = 0.01, say, or validation.dataset_path."
-            )
-            log.warning(advice)
-        try:
-            opened = opener.open(
-                settings.dataset or "", settings.dataset_path, options, "validation"
-            )
-        except UserError as error:
-            problem = str(error).replace(FORMAT_KEY, "validation.input_format")
-            raise UserError(f"{problem}\n{advice}".strip()) from None
-        log.info("Validation data: %s. Read %s", opened.name, opened.read_as)
-        return opened
-
-    def _open_held_out(self, opener: Opener) -> HeldOut:
-        settings, rows = self.job.config.validation, None
-        if settings.steps != -1:
-            ranks = 1 if self.job.config.debug.layout_invariant else self.world.layout.data
-            rows = settings.steps * settings.local_batch_size * ranks
-        if settings.dataset_path or settings.dataset not in ("holdout", *plugins.SOURCES):
-            held_out = HeldOut(self._open_validation_data(opener).parts, settings.seq_len, rows)
-        else:
-            # A source that waits for a phase is left out, so that adding one changes no metric.
-            weighted = itertools.compress(self.corpus.sources, self.corpus.quotas)
-            sources = weighted if settings.dataset == "holdout" else ()
-            streams = [source.holdout for source in sources if isinstance(source, TokenSource)]
-            if not streams:
-                raise UserError(
-                    "a plug-in's source has rows to train on, and none to validate on. Set "
-                    "validation.dataset_path, or --validation.no-enable."
-                )
-            # Each source gets a share, or the first would take all.
-            each = None if rows is None else max(1, rows // len(streams))
-            held_out = HeldOut(streams, settings.seq_len, rows, each)
-        if not held_out.rows:
-            raise UserError(
-                "there is no text to validate on. Raise training.holdout, or set "
-                "validation.dataset_path."
-            )
-        return held_out

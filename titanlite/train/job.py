@@ -67,6 +67,12 @@ class Job:
         return self.phase.stretch.seq_len
 
     @property
+    def last_step(self) -> int:
+        """That of this launch."""
+        steps = self.config.training.steps
+        return min(steps, self.config.job.stop_step or steps)
+
+    @property
     def accumulates(self) -> bool:
         """Whether any phase's steps have several microbatches."""
         return any(batching.accumulation > 1 for batching in self.batchings.values())
@@ -209,7 +215,9 @@ def _complete(
         defaults["compile.enable"] = compiled
     if requested.validation.dataset is None:
         is_held_out = requested.training.holdout and not requested.validation.dataset_path
-        defaults["validation.dataset"] = "holdout" if is_held_out else "c4_validation"
+        has_others = requested.validation.sets or requested.validation.tasks
+        otherwise = None if has_others else "c4_validation"
+        defaults["validation.dataset"] = "holdout" if is_held_out else otherwise
     if model.moe_layers:
         defaults |= _balancing(requested, family.has_balancing_bias(model))
     config, target = keys.updated(requested, defaults), Target(capability, getattr(torch, dtype))

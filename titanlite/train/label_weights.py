@@ -20,18 +20,18 @@ def with_label_weights(
 ) -> tuple[list[Inputs], Tensor]:
     """Weigh each depth of multi-token prediction, and the language loss if it has masks.
 
-    Also return how many labels count in the language loss, as [data ranks, microbatches].
+    Also return how many labels count in the language loss, in each of the step's rows.
     """
     labels = [
         torch.stack([each.labels, *(ahead.labels for ahead in each.context.ahead)])
         for each in microbatches
     ]
-    mine = (torch.stack(labels) != IGNORE).sum((2, 3), dtype=torch.int32)
+    mine = (torch.cat(labels, 1) != IGNORE).sum(2, dtype=torch.int32)
     counts = mine.new_zeros(world.layout.data, *mine.shape)
     counts[world.data_rank] = mine
     if world.stage_ranks > 1:
         dist.all_reduce(counts, group=world.stage_group)
-    own, *deeper = counts.sum((0, 1)).clamp(min=1).float().reciprocal()
+    own, *deeper = counts.sum((0, 2)).clamp(min=1).float().reciprocal()
 
     weighted = []
     for tokens, its_labels, context in microbatches:
@@ -40,4 +40,4 @@ def with_label_weights(
         if has_loss_masks:
             context = replace(context, label_weight=own)
         weighted.append(Inputs(tokens, its_labels, context))
-    return weighted, counts[..., 0]
+    return weighted, counts[:, 0].flatten()

@@ -65,10 +65,11 @@ def train(job: Job, world: World, check_fit: Callable[[Job], Job]) -> bool:
 
 def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], int]) -> int:
     """Return the last step taken."""
-    state, batches, checkpointer, logger, graph = trainer
+    state, batches, checkpointer, logger, diagnosis, graph = trainer
     config, world, done = state.job.config, state.world, batches.start.step
-    steps = range(done + 1, config.training.steps + 1)
+    steps = range(done + 1, state.job.last_step + 1)
     phases = {phase.first_step: phase for phase in state.job.phases[1:]}
+    phase_starts = {entry.start_step for entry in config.training.phases}
     busy_s = 0.0
     watchdog.set_timeout(_first_timeout(state.job))
     with (
@@ -80,6 +81,8 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
             if step in phases:
                 trainer = _enter(trainer, phases[step], watchdog)
                 state = trainer.state
+            if step in phase_starts:
+                state.watch.forget()
             began = time.perf_counter()
             batch, lr = next(upcoming), learning_rate(config, step)
             data_s = time.perf_counter() - began
@@ -93,9 +96,8 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
             busy_s = world.stopwatch.take()  # It is known only now, so it goes with the next step.
             seconds = time.perf_counter() - began
 
-            if stats.skipped:
-                log.warning("Step %d is skipped: %s.", step, stats.skipped)
             extra = {"lr": lr, "tokens": batches.position.tokens, "data_s": data_s}
+            extra |= diagnosis.observe(step, stats, state.job.seq_len)
             if config.training.phases:
                 extra["phase"] = state.job.phase.number
             faults = Faults(world, config.comm.train_timeout_seconds)
@@ -109,6 +111,8 @@ def _run_steps(trainer: Trainer, watchdog: Watchdog, wants_stop: Callable[[], in
                     state.callbacks.call("on_save", step)
                 is_last = is_last or faults.first is not None
             logger.record(step, stats, seconds, extra | state.callbacks.take_logged())
+            if saves or is_last or stats.notes["save_failed"].any():
+                diagnosis.flush()
             with watchdog.paused():
                 profile(step)
                 _save(trainer, step, stats, is_last, saves, faults)
@@ -187,9 +191,12 @@ def _save(
         # While steps are being skipped the fault may be in these weights, so older ones are kept.
         checkpointer.save(step, is_last, purge=not state.skip_policy.skips_in_a_row)
     if is_last and step < state.job.config.training.steps:
-        cause = signals.CAUSES[signals.FAULT if faults.first else int(stats.notes["stop"].max())]
+        asked = signals.FAULT if faults.first else int(stats.notes["stop"].max())
+        cause = signals.CAUSES[asked] if asked else "job.stop_step"
         then = (
-            "The same command resumes." if saves else "Checkpoints are off, so nothing was saved."
+            f"The same command resumes{'' if asked else ' without it'}."
+            if saves
+            else "Checkpoints are off, so nothing was saved."
         )
         log.info("Stopped after step %d by %s. %s", step, cause, then)
 

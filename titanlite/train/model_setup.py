@@ -11,6 +11,7 @@ from titanlite import plugins
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.metrics.exact_stats import keep_language_losses
+from titanlite.metrics.probes import attach_probes
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.decoder import Decoder, LossInputs, meta_decoder
 from titanlite.nn.router import Balancing
@@ -188,6 +189,11 @@ def recompute(part: RankModel) -> None:
     apply_recompute(part.model, config, recompute_rules.is_routing, recompute_rules.is_transfer)
 
 
+def probes(part: RankModel) -> None:
+    if part.job.config.metrics.layer_stats_freq:
+        attach_probes(part.model, part.job.target.is_gpu)
+
+
 def compile_blocks(part: RankModel) -> None:
     job, world, config = part.job, part.world, part.job.config
     if config.compile.enable and "model" in config.compile.components:
@@ -272,6 +278,7 @@ TRANSFORMS: Sequence[Transform] = (
     expert_parallel,
     invariant_sums,
     recompute,
+    probes,
     compile_blocks,
     local_weights,
     time_blocks,

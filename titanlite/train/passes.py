@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from titanlite.data.loader import Batch, Microbatch
+from titanlite.metrics import probes
 from titanlite.metrics.device_stats import DeviceStats, Notes
 from titanlite.nn.context import Ahead, ForwardContext, Inputs
 from titanlite.nn.init import seed_of
@@ -45,7 +46,14 @@ def run_passes(state: TrainState, batch: Batch, notes: Notes, exact_dispatch: bo
     state.dispatch.prepare(exact=True)  # Validation and callbacks run the model on other batches.
     if state.qk_clip:
         shared["attention_peaks"] = state.qk_clip.take_peaks(outputs)
-    return state.collector.collect(loss, outputs, notes, loads, shared)
+    shares = {
+        "row_losses": probes.row_losses(microbatches, state.world),
+        "weight_squares": state.weight_norms.squares,
+    }
+    if state.watch.freq:
+        shares["residual_squares"] = probes.residual_squares(outputs, state.model)
+        shared["peaks"] = probes.peaks(outputs, state.model, state.world)
+    return state.collector.collect(loss, outputs, notes, loads, shares, shared)
 
 
 def rebalance(state: TrainState, stats: DeviceStats) -> None:

@@ -21,6 +21,8 @@ from titanlite.config.load import read_text
 from titanlite.data.formats import BY_NAME
 from titanlite.data.timeline import Past, Position
 from titanlite.errors import UserError
+from titanlite.metrics import earlier
+from titanlite.metrics.reading import read_launches
 from titanlite.metrics.records import run_folder
 from titanlite.models.hf import ROPE_ARGS
 from titanlite.nn.decoder import Decoder
@@ -33,6 +35,7 @@ from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
 from titanlite.train.phases import overridden_keys
 from titanlite.train.resume_data import resume_data
+from titanlite.train.resume_skips import inherited_skips
 from titanlite.train.state import TrainState
 from titanlite.train.used_plugins import warn_of_changed_plugins
 from titanlite.transforms import lora
@@ -119,6 +122,10 @@ class ResumePlan:
         read_by_name = self._settings_before().get("training.input_format") == BY_NAME
         if read_by_name and not (config.training.input_format or config.checkpoint.allow_new_data):
             settings["training.input_format"] = BY_NAME
+        saved = self._settings_before().get("training.skip_rows", [])
+        launched = self.world.on_first(self._skips_of_last_launch)
+        skips = inherited_skips(config.training.skip_rows, saved, launched, self.position.row)
+        settings["training.skip_rows"] = skips or None
         return settings
 
     @property
@@ -255,6 +262,12 @@ class ResumePlan:
             "base_relative": os.path.relpath(base.path.resolve(), self.folder.resolve()),
             "base_fingerprint": fingerprint or self.world.on_first(lambda: base.fingerprint),
         }
+
+    def _skips_of_last_launch(self) -> list[list[int]]:
+        folder = earlier.records_of_checkpoints(run_folder(self.job.config))
+        configs = [each["config"] for each in read_launches(folder) if self.in_place]
+        saving = [each for each in configs if not each["checkpoint"]["load_only"]]
+        return saving[-1]["training"].get("skip_rows", []) if saving else []
 
     def _settings_before(self) -> dict[str, Any]:
         assert self.resumed is not None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from titanlite.checkpoint import base, metadata
 from titanlite.checkpoint.stateful import Stateful
+from titanlite.errors import UserError
 from titanlite.metrics import earlier, records
 from titanlite.metrics.logger import MetricsLogger
 from titanlite.nn.decoder import meta_decoder
@@ -16,7 +17,7 @@ from titanlite.parallel.mesh import World
 from titanlite.runtime.agreement import check_agreement
 from titanlite.runtime.signals import StopRequests
 from titanlite.train import invariance
-from titanlite.train.announce import announce, warn_of_idle_settings
+from titanlite.train.announce import announce, launch_record, warn_of_idle_settings
 from titanlite.train.batches import BatchSource
 from titanlite.train.checkpointer import (
     Checkpointer,
@@ -26,6 +27,7 @@ from titanlite.train.checkpointer import (
     saves_checkpoints,
 )
 from titanlite.train.compile_default import is_compiled
+from titanlite.train.diagnosis import Diagnosis
 from titanlite.train.job import Job
 from titanlite.train.kernel_choice import choice_record
 from titanlite.train.resume import ResumePlan
@@ -43,6 +45,7 @@ class Trainer(NamedTuple):
     batches: BatchSource
     checkpointer: Checkpointer
     logger: MetricsLogger
+    diagnosis: Diagnosis
     graph: StepGraph | None
 
 
@@ -59,6 +62,10 @@ def start(
     compiled = is_compiled(job.requested, world, plan.was_compiled)
     job = job.updated(plan.inherited_settings, compiled=compiled, past=plan.past)
     steps = job.config.training.steps
+    if job.last_step <= done < steps:
+        raise UserError(
+            f"job.stop_step = {job.last_step}, and the run is at step {done}. Raise it, or remove it."
+        )
     warn_of_idle_settings(job)
     check_last_save(job)
     tokenizer = plan.resumed.state["data"]["tokenizer"] if plan.resumed else None
@@ -100,12 +107,15 @@ def start(
     requests.listen()  # From here on the run folder changes, and must not be left half-way.
     world.on_first(lambda: _make_way(job, plan, step_records))
     rates = announce(state, batches, plan.run["id"])
+    if world.rank == 0:
+        step_records.append(records.LAUNCHES, launch_record(batches))
     invariance.announce_invariance(job, plan.resumed.state if plan.resumed else {})
     logger = MetricsLogger(job.config, world, rates, done + 1, step_records)
     if graph := step_graph_of(state):
         # NCCL cannot shut down while a graph holds its collectives.
         stack.push(lambda error, *_: None if error else graph.release())
-    return Trainer(state, batches, checkpointer, stack.enter_context(logger), graph)
+    diagnosis = Diagnosis(state, batches, step_records)
+    return Trainer(state, batches, checkpointer, stack.enter_context(logger), diagnosis, graph)
 
 
 def _metadata(job: Job, plan: ResumePlan, batches: BatchSource) -> metadata.Metadata:

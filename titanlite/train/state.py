@@ -7,6 +7,8 @@ from typing import Any
 from titanlite.checkpoint.stateful import Stateful
 from titanlite.metrics.device_stats import StatsCollector
 from titanlite.metrics.exact_stats import ExactStatsCollector
+from titanlite.metrics.layer_watch import LayerWatch
+from titanlite.metrics.weight_norms import WeightNorms
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.init import initialize
 from titanlite.nn.part_checks import BufferGuard
@@ -40,6 +42,8 @@ class TrainState:
     qk_clip: QkClip | None
     batch_load: BatchLoad
     collector: StatsCollector
+    watch: LayerWatch
+    weight_norms: WeightNorms
     skip_policy: SkipPolicy
     dispatch: DispatchPolicy
     callbacks: Callbacks
@@ -47,7 +51,7 @@ class TrainState:
     @property
     def saved_parts(self) -> list[Stateful]:
         """Those whose state a checkpoint holds, besides the model and the callbacks."""
-        return [self.optimizer, self.skip_policy, self.dispatch, self.batch_load]
+        return [self.optimizer, self.skip_policy, self.dispatch, self.batch_load, self.watch]
 
 
 def build_state(
@@ -115,6 +119,8 @@ def state_of(part: RankModel) -> TrainState:
         qk_clip=QkClip(part.model, world, limit) if (limit := config.optimizer.qk_clip) else None,
         batch_load=BatchLoad(part.model, world.device, config.moe.aux_loss_scope != "sequence"),
         collector=collector,
+        watch=LayerWatch(config.metrics.layer_stats_freq, job.model.dim),
+        weight_norms=WeightNorms(part.model, names, world),
         skip_policy=SkipPolicy(config.training),
         dispatch=part.dispatch,
         callbacks=Callbacks(config, part.model, world.rank),

@@ -1,5 +1,6 @@
 """One training step. Forward and backward never wait for the host; it is read once, after them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 
@@ -38,12 +39,18 @@ def train_step(
     skipped = state.skip_policy.skip_reason(
         stats.loss, stats.grad_norm, stats.grad_norms, stats.out_of_range
     )
-    if not skipped:
-        clip = min(1.0, state.job.config.training.max_norm / (stats.grad_norm + 1e-6))
-        update(state, on_device, batch.step, lr, clip, graph)
+    recorded = state.watch.why_recorded(batch.step, stats, bool(skipped))
+    with state.weight_norms.around_update() if recorded else contextlib.nullcontext():
+        if not skipped:
+            clip = min(1.0, state.job.config.training.max_norm / (stats.grad_norm + 1e-6))
+            update(state, on_device, batch.step, lr, clip, graph)
     state.optimizer.zero_grad()
     return dataclasses.replace(
-        stats, skipped=skipped, exact_dispatch=exact or replayed, replayed=replayed
+        stats,
+        skipped=skipped,
+        recorded=recorded,
+        exact_dispatch=exact or replayed,
+        replayed=replayed,
     )
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from titanlite import torch_private
 from titanlite.ops.attention import cudnn, flash, flash_release
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
@@ -51,8 +52,13 @@ def attention_and_peaks(
 ) -> tuple[Tensor, Tensor]:
     """Also return each head's largest log-sum-exp, at most log(keys) above its largest logit."""
     backend, window = _backend_and_window(q, mask, kernels)
+    is_pytorchs = _is_left_to_pytorch(q, v, sinks, mask.documents, window, backend)
+    if is_pytorchs and backend == "cpu_flash" and all(t.stride(-1) == 1 for t in (q, k, v)):
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        out, lse = torch_private.cpu_flash_forward(q, k, v, is_causal=True, scale=scale)
+        return out.transpose(1, 2), lse.detach().amax((0, 2))  # This is PyTorch's own choice.
     out, lse = attention_forward(q, k, v, sinks, mask.documents, window, scale, backend)
-    if _is_left_to_pytorch(q, v, sinks, mask.documents, window, backend):
+    if is_pytorchs:
         out = attention(q, k, v, sinks, mask, scale, kernels)  # It gives no log-sum-exp.
     return out, lse.amax((0, 2))
 

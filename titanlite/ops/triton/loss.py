@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from titanlite.ops.loss import BlockLoss
 from titanlite.ops.triton import launch
 
 
@@ -16,6 +17,7 @@ def cross_entropy_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     z_coeff: tl.tensor,
+    peaks: tl.tensor,
     N: tl.constexpr,
     BN: tl.constexpr,
 ):
@@ -33,6 +35,8 @@ def cross_entropy_kernel(
     # A label outside the vocabulary gives a NaN loss, and reads no other row.
     picked = tl.load(logits + label, mask=(label >= 0) & (label < N), other=float("nan"))
     tl.store(losses + row, lse - picked)
+    if peaks is not None:
+        tl.store(peaks + row, top)
     if grad is not None:
         for first in range(0, N, BN):
             columns = first + tl.arange(0, BN)
@@ -49,11 +53,17 @@ def cross_entropy_kernel(
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, dtype: torch.dtype, need_grad: bool, z_coeff: float = 0.0
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor,
+    labels: Tensor,
+    dtype: torch.dtype,
+    need_grad: bool,
+    z_coeff: float = 0.0,
+    need_peaks: bool = False,
+) -> BlockLoss:
     rows, width = logits.shape
     losses, grad = logits.new_empty(rows), logits.view(dtype)[:, :width]
+    peaks = logits.new_empty(rows) if need_peaks else None
     arguments = logits, labels.contiguous(), losses, grad if need_grad else None, grad.stride(0)
     constants = {"N": width, "BN": min(4096, triton.next_power_of_2(width)), "num_warps": 8}
-    launch.run(cross_entropy_kernel, (rows,), (*arguments, z_coeff or None), constants)
-    return losses, grad
+    launch.run(cross_entropy_kernel, (rows,), (*arguments, z_coeff or None, peaks), constants)
+    return losses, grad, peaks

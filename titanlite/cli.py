@@ -6,6 +6,8 @@ Imports are inside the commands, so that `--help` and a typo answer without load
 import argparse
 import dataclasses
 import errno
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -107,7 +109,7 @@ def _tasks(args: argparse.Namespace) -> list[Task]:
     choices = args.choice_fields and args.choice_fields.split(",")
     prompt = args.prompt and args.prompt.replace("\\n", "\n")
     form = {"prompt": prompt, "choice_fields": choices or None, "answer_field": args.answer_field}
-    if not (args.inputs or args.task):
+    if not (args.inputs or args.task) or "" in args.task:
         raise UserError("name an INPUT with text, or a --task.")
     if not args.task and (any(form.values()) or args.limit):
         raise UserError("--prompt, --choice-fields, --answer-field and --limit need a --task.")
@@ -418,6 +420,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return args.run(args) or 0
     except UserError as error:
         return report_error(error)
+    except BrokenPipeError:  # A reader such as `head` has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except OSError as error:
         if error.errno not in BAD_PATH or error.filename is None:
             raise

@@ -79,6 +79,24 @@ def test_runs_that_cannot_be_compared_are_said_to_be_so(changes, why, tmp_path):
     assert report(tmp_path)["groups"][1]["gap"]["verdict"] == f"not comparable: {why}"
 
 
+def test_a_stale_validation_a_diverged_seed_and_a_changed_resume_are_not_passed_over(tmp_path):
+    for name, (loss, early) in {"a": (2.0, 5.0), "b": (3.0, 4.0)}.items():
+        settings = {"training.steps": 99, "optimizer.name": name}
+        write_run(
+            tmp_path / "stale" / name, [loss] * 20, settings, more={1: {"validation_loss": early}}
+        )
+    gap = report(tmp_path / "stale")["groups"][1]["gap"]
+    assert (gap["metric"], gap["gap"]) == ("loss", 1)
+    write_run(tmp_path / "stale/step-1", [3.0, None], settings | {"debug.seed": 1})
+    assert "a seed has diverged" in command("report", tmp_path / "stale").out
+
+    succeed(saving(tmp_path / "resumed", "--optimizer.lr=0.5", steps=2))
+    for name, seed in ("resumed", 1), ("plain", 2):
+        succeed(saving(tmp_path / name, f"--debug.seed={seed}"))
+    resumed, _ = report(tmp_path / "resumed", tmp_path / "plain")["groups"]
+    assert resumed["settings"]["resumed_with"] == "at step 3, optimizer.lr was 0.5 and is 0.003"
+
+
 def test_a_running_run_and_a_repeated_seed_stay_out_of_the_figures(tmp_path):
     write_run(tmp_path / "a", FLAT)
     write_run(tmp_path / "again", [9.0] * 20)

@@ -51,6 +51,8 @@ def test_with_no_checkpoint_it_starts_over_and_says_where_it_misses(tmp_path):
         "replay", tmp_path / "run", "--steps=1-3", "--out", tmp_path / "again", "--optimizer.lr=0.1"
     )
     assert said.status == 1 and "does not meet" in said.out and "from step 2" in said.out
+    failed = "--steps=1", "--out", tmp_path / "again", "--training.dataset_path=absent"
+    assert command("replay", tmp_path / "run", *failed)[:2] == (2, "")
     assert "has no step 5" in command("replay", tmp_path / "run", "--steps=4-5").err
     assert (
         "holds other files"

@@ -154,3 +154,15 @@ def test_a_stop_step_keeps_the_schedule(tmp_path):
     succeed(words[:-1])
     train(tmp_path / "unbroken", "--checkpoint.enable")
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", 3)
+
+
+def test_cleared_rows_stay_cleared_and_new_data_has_none_of_the_old(tmp_path):
+    run, other = tmp_path / "run", write(tmp_path / "other.txt", TEXT.upper().encode())
+    succeed(saving(run, "--training.skip_rows=3,20", steps=2))
+    succeed(saving(run, "--training.skip_rows=[]"))
+    succeed(saving(run, "--checkpoint.load_step=2"))
+    assert 20 in [row["row"] for row in shown(run, 3)]
+    new = f"--training.dataset_path={other}", "--checkpoint.allow_new_data"
+    succeed(saving(run, *new, "--training.skip_rows=1", steps=5))
+    assert [row["row"] for row in shown(run, 5)] == [0, *range(2, 9)]
+    assert "cannot change" in command("rows", run, "--step=5", "--training.skip_rows=2").err

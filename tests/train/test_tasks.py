@@ -86,6 +86,12 @@ FORMS = {
     },
     "hellaswag.jsonl": {"ctx": "Q", "endings": ["x", "y"], "label": "1"},
     "piqa.csv": {"goal": "Q", "sol1": "x", "sol2": "y", "label": 1},
+    "numbered.jsonl": {
+        "question": "Q",
+        "choices": {"text": ["x", "y"], "label": [1, 2]},
+        "gold": 2,
+    },
+    "letters.csv": {"question": "Q", "A": "x", "B": "y", "C": "", "answer": "B"},
     "text.csv": {"question": "Q", "options": '["x", "y"]', "answer": "y"},
 }
 
@@ -117,6 +123,7 @@ def test_a_task_comes_from_the_hubs_validation_split(hub, tmp_path):  # noqa: F8
     [
         ({"answer": 3}, "line 2: the answer 3 is none of the choices"),
         ({"choices": ["1", "2"], "answer": "1"}, "line 2: the answer '1' could mean several"),
+        ({"choices": [6, 7], "answer": 7}, "line 2: the answer 7 is none of the choices"),
         ({"choices": "Paris"}, "line 2: 'choices' is not a list"),
         ({"question": None}, "line 2: 'question' has None"),
         ({"choices": ["a" * 99, "b"]}, "has over 32 tokens"),

@@ -22,7 +22,9 @@ class HeldOut:
         seq_len: int,
         max_rows: int | None = None,
         max_rows_each: int | None = None,
+        fingerprint: str | None = None,
     ) -> None:
+        self.fingerprint = fingerprint
         self.seq_len = self.longest = seq_len
         self.parts: list[Stream | Examples] = []
         self.starts = [0]

@@ -1,5 +1,6 @@
 """Reads multiple-choice questions from files or a Hub dataset, under the usual names of their fields."""
 
+import itertools
 import json
 import logging
 import re
@@ -16,9 +17,10 @@ from titanlite.data.readers import Skipped, has_fields, read_records
 from titanlite.data.tables import BadRecord, find_field
 from titanlite.errors import UserError
 
-FIELD = re.compile(r"\{(\w+)\}")
+FIELD = re.compile(r"\{([^{}]+)\}")
+LETTERS = tuple("ABCDEFGHIJ")
 USUAL_QUESTIONS = ("question", "ctx", "goal", "query", "prompt")
-USUAL_CHOICES = (("choices",), ("endings",), ("options",), ("sol1", "sol2"), ("A", "B", "C", "D"))
+USUAL_CHOICES = (("choices",), ("endings",), ("options",), ("sol1", "sol2"), LETTERS[:2])
 USUAL_ANSWERS = ("answer", "answerKey", "label", "gold")
 
 log = logging.getLogger(__name__)
@@ -81,6 +83,11 @@ def _read(file: Path, task: Task, options: ReadOptions) -> Iterator[Question | S
         task.choice_fields or usual("choice_fields", USUAL_CHOICES),
         task.answer_field or usual("answer_field", [[name] for name in USUAL_ANSWERS])[0],
     )
+    if not task.choice_fields and form.choice_fields == LETTERS[:2]:
+        present = itertools.takewhile(lambda name: has_fields(file, options, [name]), LETTERS)
+        form = form._replace(choice_fields=tuple(present))
+    if not FIELD.search(form.prompt):
+        raise UserError(f"the prompt of {task.name} names no field. Write one as {{question}}.")
     fields = [*dict.fromkeys([form.answer_field, *form.choice_fields, *FIELD.findall(form.prompt)])]
     if absent := [field for field in fields if not has_fields(file, options, [field])]:
         raise UserError(f"{file} has no field {absent[0]!r}. Check the settings of {task.name}.")
@@ -99,9 +106,11 @@ def _question(record: Mapping[str, Any], form: _Form) -> Question:
     if len(choices) == 1:
         choices, labels = parsed_cell(choices[0]), []
     if isinstance(choices, dict):  # As in ARC, or by their labels.
-        pair = choices.get("text"), choices.get("label", [])
+        pair = choices.get("text"), choices.get("label") or []
         choices, labels = pair if "text" in choices else (list(choices.values()), list(choices))
-    if not isinstance(choices, list) or len(choices) < 2:
+    while len(form.choice_fields) > 2 and len(choices) > 2 and choices[-1] in ("", None):
+        choices.pop()  # A table has a column for the most choices that any question has.
+    if not isinstance(choices, list) or not isinstance(labels, list) or len(choices) < 2:
         raise BadRecord(f"{form.choice_fields[0]!r} is not a list of two or more choices")
     texts = [_text(form.choice_fields[0], choice) for choice in choices]
     if not all(text.strip() for text in (prompt, *texts)):
@@ -119,15 +128,15 @@ def _text(field: str, value: Any) -> str:
 
 def _answer(given: Any, choices: list[str], labels: Sequence[Any]) -> int:
     """It is one of the record's own labels, or else an index from 0, a letter, or a choice's text."""
-    if type(given) is int and 0 <= given < len(choices):
-        return given
     word, own = str(given).strip(), [str(label).lower() for label in labels]
     if word.lower() in own[: len(choices)]:
         return own.index(word.lower())
+    if type(given) is int and 0 <= given < len(choices):
+        return given
     meant = {
         number
         for number, choice in enumerate(choices)
-        if word.lower() in (str(number), chr(ord("a") + number)) or word == choice.strip()
+        if word.lower() in (str(number), chr(ord("a") + number)) or given == choice
     }
     if len(meant) != 1:
         problem = "could mean several choices" if meant else "is none of the choices"

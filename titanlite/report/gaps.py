@@ -10,6 +10,8 @@ from titanlite.report.runs import Run
 
 T_AT_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179)
 """Student's two-sided bound for 1, 2, 3 and more degrees of freedom."""
+RECENT = 0.8
+"""A validation from before this share of the steps says little of a run that goes on."""
 NAMES_OF_DATA = ("dataset", "dataset_path", "sources", "text_field", "holdout")
 OF_VALIDATION = ("dataset", "dataset_path", "sets", "seq_len", "steps", "local_batch_size")
 
@@ -35,9 +37,11 @@ class Gap(NamedTuple):
 
 
 def gap_from(baseline: Group, group: Group, groups: Sequence[Group]) -> Gap:
-    """It is that of the validation loss if both have one."""
+    """It is that of the validation loss if both have a recent one."""
     theirs, ours = baseline.losses(), group.losses()
-    metric = "validation_loss" if "validation_loss" in theirs.keys() & ours.keys() else "loss"
+    are_recent = all((g.validation_step or 0) >= RECENT * g.step for g in (baseline, group))
+    has_both = are_recent and "validation_loss" in theirs.keys() & ours.keys()
+    metric = "validation_loss" if has_both else "loss"
     a, b = theirs[metric], ours[metric]
     # A group with one seed is taken to vary as the others do.
     others = [
@@ -66,22 +70,26 @@ def _obstacles(a: Group, b: Group, metric: str) -> Iterator[str]:
         yield "another tokenizer"
     elif not _have_same_data(first, second):
         yield "other data"
+    if any(run.has_diverged for run in (*a.runs, *b.runs)):
+        yield "a seed has diverged"
     if metric == "loss":
         tokens = a.tokens, b.tokens
     else:
         tokens = _validated_at(a), _validated_at(b)
-        if len({repr(_validation_of(run)) for run in (*a.counted, *b.counted)}) > 1:
+        runs = *a.counted, *b.counted
+        by_content = all(run.facts.get("validation_fingerprint") for run in runs)
+        if len({repr(_validation_of(run, by_content)) for run in runs}) > 1:
             yield "other validation text"
     if abs(tokens[0] - tokens[1]) > 1e-3 * max(tokens):  # Another batch size ends a little apart.
         yield f"{tokens[1]:,.0f} tokens against {tokens[0]:,.0f}"
 
 
 def _validated_at(group: Group) -> float:
-    return float(group.counted[0].up_to(group.validation_step or 0, "tokens")[-1])
+    return float(group.counted[0].up_to(group.validation_step or group.step, "tokens")[-1])
 
 
 def _have_same_data(a: Run, b: Run) -> bool:
-    if _later_mixes(a) != _later_mixes(b):
+    if (_later_mixes(a), a.earlier_data) != (_later_mixes(b), b.earlier_data):
         return False
     # Only fingerprints of one version can be compared.
     if a.facts.get("data_fingerprint_version") == b.facts.get("data_fingerprint_version"):
@@ -96,7 +104,7 @@ def _later_mixes(run: Run) -> list[list[int]]:
     return [quotas(phase["weights"]) for phase in phases if "weights" in phase]
 
 
-def _validation_of(run: Run) -> list[Any]:
+def _validation_of(run: Run, by_content: bool) -> list[Any]:
     """Each rank reads `validation.steps` batches, except under layout invariance."""
     dataset, path, sets, seq_len, steps, batch = (
         run.settings.get(f"validation.{key}") for key in OF_VALIDATION
@@ -105,4 +113,5 @@ def _validation_of(run: Run) -> list[Any]:
     readers = run.ranks // math.prod(layout.get(k, 1) for k in ("tensor", "context", "pipeline"))
     readers = 1 if run.settings.get("debug.layout_invariant") else readers
     rows = steps * batch * readers if steps and batch and steps > 0 else None
-    return [path or dataset or sets, seq_len, rows]
+    text = run.facts["validation_fingerprint"] if by_content else path or dataset or sets
+    return [text, seq_len, rows]

@@ -1,5 +1,6 @@
 """Sorts runs into groups that differ only by seed, and sums up each group."""
 
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from titanlite.config import keys
+from titanlite.config.launches import of_training
 from titanlite.report.runs import Run
 
 BESIDE_TRAINING = (
@@ -97,6 +99,9 @@ class Group:
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     settings = [_settings(run) for run in runs]
+    if len({run.facts.get("data_fingerprint_version") for run in runs}) > 1:
+        for each in settings:  # Those of two versions differ for the same data.
+            del each["data_fingerprint"]
     names = dict.fromkeys(key for each in settings for key in each)
     differing = [key for key in names if len({_shown(s.get(key)) for s in settings}) > 1]
     members: dict[str, list[int]] = {}
@@ -122,7 +127,14 @@ def _settings(run: Run) -> dict[str, Any]:
     }
     found["compile.enable"] = bool(found["compile.enable"])
     found |= {key: run.facts.get(key) for key in ("data_fingerprint", "tokenizer_fingerprint")}
-    return found | {"ranks": run.ranks}
+    return found | {"ranks": run.ranks, "resumed_with": _changes_at_resumes(run) or None}
+
+
+def _changes_at_resumes(run: Run) -> str:
+    launches = [(x["step"], of_training(keys.flatten(x["config"]))) for x in run.launches]
+    pairs = itertools.pairwise(launches)
+    changes = ((step, keys.changes(before, now)) for (_, before), (step, now) in pairs)
+    return "; ".join(f"at step {step}, {words}" for step, words in changes if words)
 
 
 def _group(settings: dict[str, Any], runs: list[Run]) -> Group:

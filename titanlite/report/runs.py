@@ -1,6 +1,7 @@
 """Finds runs, and reads each one's metrics as columns."""
 
 import codecs
+import itertools
 import json
 import math
 import os
@@ -58,6 +59,16 @@ class Run:
         return self.last_step >= self.settings.get("training.steps", 0)
 
     @property
+    def has_diverged(self) -> bool:
+        return bool(self.columns["skipped"][-1]) and not self.is_finished
+
+    @property
+    def earlier_data(self) -> list[Any]:
+        """Return the sources of each launch that read others than the last one did."""
+        read = [[s for s in each["data"]["sources"] if s["quota"]] for each in self.launches]
+        return [each for each, _ in itertools.groupby(read)][:-1]
+
+    @property
     def ranks(self) -> int:
         return len(self.facts.get("devices", [None]))
 
@@ -87,7 +98,8 @@ def _runs_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
         yield folder
     inside = [entry.name for entry in os.scandir(folder) if entry.is_dir()]
     for name in sorted(inside, key=_with_numbers_in_order):
-        if not NOT_RUNS.fullmatch(name) and not (folder / name / records.REPLAY).exists():
+        is_searched = not NOT_RUNS.fullmatch(name) or (folder / name / records.METRICS).exists()
+        if is_searched and not (folder / name / records.REPLAY).exists():
             yield from _runs_in(folder / name, seen)
 
 

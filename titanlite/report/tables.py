@@ -68,6 +68,11 @@ def _spread(found: dict[str, Any] | None) -> str:
     return f"{found['mean']:.4f}{deviation}"
 
 
+def _when_validated(group: dict[str, Any]) -> str:
+    step = group["validation_step"]
+    return "" if step in (None, group["step"]) else f" at step {step:,}"
+
+
 def _groups(summary: Summary) -> Table:
     heads = [
         "group",
@@ -87,7 +92,8 @@ def _groups(summary: Summary) -> Table:
             str(len(group["seeds"])),
             f"{group['step']:,}{'' if group['finished'] else ', unfinished'}",
             _number(group["tokens"], ","),
-            *(_spread(group["metrics"].get(name)) for name in ("loss", "validation_loss")),
+            _spread(group["metrics"]["loss"]),
+            _spread(group["metrics"].get("validation_loss")) + _when_validated(group),
             _number(group["tokens_per_s"], ",.0f"),
             _number(group["peak_memory_gib"], ".1f"),
         ]

@@ -12,17 +12,17 @@ from typing import Any
 
 from titanlite.checkpoint import store
 from titanlite.config import keys
+from titanlite.config.launches import of_training
 from titanlite.config.render import to_toml
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
 from titanlite.files import write_atomically
-from titanlite.metrics import records
+from titanlite.metrics import earlier, records
 from titanlite.metrics.reading import Line, Lines, read_launches
 from titanlite.models import resolve
 from titanlite.parallel.layout import plan_layout
 from titanlite.tools.recorded import config_of, recorded_at
 from titanlite.tools.torchrun import count_of_nodes, number, ranks_of_job
-from titanlite.train.resume import OF_A_LAUNCH
 
 log = logging.getLogger(__name__)
 
@@ -52,19 +52,21 @@ def replay_command(
         raise UserError("on several nodes, give --out a folder that they all see.")
     settings = _settings(folder, steps)
     config = _on_these_ranks(config_of(folder, settings, flags), flags)
-    out = _scratch(out)
+    out = _scratch(out, folder / Path(settings.get("checkpoint.folder", "checkpoint")))
+    if not node:
+        earlier.set_aside(out, {})  # A launch that fails must not be judged by an earlier replay.
     write_atomically(
         out / records.REPLAY,
         to_toml(keys.updated(config, SAVING_NOTHING | {"job.dump_folder": str(out)})),
     )
     environment = {name: value for name, value in os.environ.items() if name != "CONFIG_FILE"}
     launcher = [sys.executable, "-m", "titanlite.tools.torchrun", str(out / records.REPLAY)]
-    if status := subprocess.run(launcher, env=environment).returncode:
-        log.warning("The replay ended early.")
+    status = subprocess.run(launcher, env=environment).returncode
     if node:
         return status
     replayed = _lines_of(out / records.METRICS, steps)
     if len(replayed) < len(steps):
+        log.warning("The replay ended before step %d, so it is not compared.", steps[-1])
         return status or MISSED
     return _compare(folder, out, recorded, replayed, rtol)
 
@@ -82,6 +84,12 @@ def _lines_of(file: Path, steps: range) -> dict[int, Line]:
 def _settings(folder: Path, steps: range) -> dict[str, Any]:
     """Return the config of the launch that took the first step, set to start near it."""
     settings = recorded_at(folder, steps.start).settings
+    if steps[-1] > (last := settings.get("training.steps", steps[-1])):
+        raise UserError(
+            f"the run was made longer after step {last}, which changes its job. Replay the steps up "
+            "to that one, and those after it, apart."
+        )
+    settings.setdefault("training.skip_rows", [])
     checkpoints = folder / Path(settings.get("checkpoint.folder", "checkpoint")).expanduser()
     start = _nearest_checkpoint(checkpoints, steps.start)
     _warn_of_other_launches(folder, settings, range(start + 1, steps.stop))
@@ -113,12 +121,11 @@ def _nearest_checkpoint(checkpoints: Path, step: int) -> int:
 
 
 def _warn_of_other_launches(folder: Path, settings: dict[str, Any], steps: range) -> None:
-    def trained(config: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in config.items() if not key.startswith(OF_A_LAUNCH)}
-
     starts = [each["step"] for each in read_launches(folder) if each["step"] in steps]
     for step in dict.fromkeys([steps.start, *starts]):
-        if changes := keys.changes(trained(recorded_at(folder, step).settings), trained(settings)):
+        if changes := keys.changes(
+            of_training(recorded_at(folder, step).settings), of_training(settings)
+        ):
             log.warning(
                 "From step %d the run had other settings than the replay: %s.", step, changes
             )
@@ -155,9 +162,11 @@ def _smaller_layouts(config: Config, ranks: int) -> Iterator[dict[str, Any]]:
     yield changes | {f"{P}tensor_parallel_degree": 1, f"{P}context_parallel_degree": 1}
 
 
-def _scratch(out: Path | None) -> Path:
+def _scratch(out: Path | None, checkpoints: Path) -> Path:
     if out is None:
         return Path(tempfile.mkdtemp(prefix="titanlite-replay-"))
+    if out.resolve().is_relative_to(checkpoints.resolve()):
+        raise UserError(f"{out} is among the run's checkpoints. Give --out another folder.")
     if (
         out.exists()
         and not (out / records.REPLAY).exists()

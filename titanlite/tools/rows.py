@@ -32,6 +32,10 @@ log = logging.getLogger(__name__)
 
 OF_DATA = ("training.", "debug.seed", "model.hf_assets_path")
 OF_PLUGINS = ("training.extra_losses", "training.callbacks")
+MOVABLE = (
+    *("training.dataset_path", "training.sources", "training.input_format", "training.data_cache"),
+    *("model.hf_assets_path", "job.plugins"),
+)
 MOVED = (
     "If the data or the tokenizer has moved, say where, as in --training.dataset_path=PATH or "
     "--model.hf_assets_path=PATH."
@@ -82,6 +86,7 @@ def _open(folder: Path, step: int, recorded: Recorded, flags: Sequence[str]) -> 
     wanted = (*OF_DATA, *(f"{name}." for name in plugins.SECTIONS))
     of_data = {k: v for k, v in settings.items() if k.startswith(wanted) and k not in OF_PLUGINS}
     config, facts = config_of(folder, of_data, flags), read_facts(folder)
+    _check_flags(config_of(folder, of_data, []), config)
     if config.training.pack_examples is None and launch:
         config = keys.updated(config, {"training.pack_examples": launch["mask_documents"]})
     fingerprint = launch["data"]["tokenizer"] if launch else facts.get("tokenizer_fingerprint")
@@ -91,7 +96,7 @@ def _open(folder: Path, step: int, recorded: Recorded, flags: Sequence[str]) -> 
     except UserError as error:
         raise UserError(f"{error}{plugins.advice(folder / records.RUN) or f' {MOVED}'}") from None
     is_same = corpus.identity == launch["data"]["sources"] if launch else _was_read(corpus, facts)
-    if not is_same or config.debug.seed != settings.get("debug.seed", 0):
+    if not is_same:
         raise UserError(f"the data is not what {folder} was trained on. {MOVED}")
 
     slots = launch["slots"] if launch else range(len(corpus.sources))
@@ -103,6 +108,15 @@ def _open(folder: Path, step: int, recorded: Recorded, flags: Sequence[str]) -> 
     start, end = (timeline.stretch_of(stretches, step).after(n).row for n in (step - 1, step))
     corpus.follow([each for each in stretches if each.start.step < step], slots, end)
     return Step(corpus, tokenizer, np.arange(start, end))
+
+
+def _check_flags(recorded: Config, given: Config) -> None:
+    before, now = (keys.flatten(each.model_dump()) for each in (recorded, given))
+    changed = (key for key in {**before, **now} if before.get(key) != now.get(key))
+    if other := next((key for key in changed if key not in MOVABLE), None):
+        raise UserError(
+            f"{other} cannot change what a step trained on. `rows` takes {', '.join(MOVABLE)}."
+        )
 
 
 def _checkpoints(folder: Path) -> list[Path]:

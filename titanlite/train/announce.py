@@ -106,6 +106,7 @@ def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
         "peak_flops": rates.peak_flops,
         "data_fingerprint": batches.corpus.fingerprint,
         "data_fingerprint_version": 2,
+        "validation_fingerprint": batches.validation and batches.validation.fingerprint,
         "tokenizer_fingerprint": batches.tokenizer.fingerprint,
     }
     world.on_first(lambda: records.write_start(records.run_folder(config), config, facts))

@@ -10,6 +10,7 @@ from titanlite.config import keys
 from titanlite.data import timeline
 from titanlite.data.corpus import Corpus
 from titanlite.data.loader import Batch, to_microbatch
+from titanlite.data.skips import Ranges, Skips
 from titanlite.data.sources import Opener
 from titanlite.data.timeline import Past, Position, Stretch
 from titanlite.data.tokenizer import load_tokenizer
@@ -30,6 +31,12 @@ class BatchSource:
         self.job, self.world, self.recorded_tokenizer = job, world, recorded_tokenizer
         self._on_first_and_then_each(self._open)
         self.hashing = Hashing(self.corpus, enabled=world.rank == 0 and saves_checkpoints(job))
+
+    def pass_over(self, ranges: Ranges) -> None:
+        """Call this before `begin`. The job's config then has them too."""
+        if ranges != (self.job.config.training.skip_rows or []):
+            self.job = self.job.updated({"training.skip_rows": ranges})
+            self.corpus.skips = Skips(ranges)
 
     def begin(self, known: KnownSources | None = None) -> None:
         """Fetch enough for the run. Without `known` sources, each is read from its first row."""

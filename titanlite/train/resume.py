@@ -17,8 +17,10 @@ from titanlite.checkpoint.mtp_layers import layer_of
 from titanlite.checkpoint.stateful import Stateful, check_all_read, restore
 from titanlite.checkpoint.weights import Checkpoint, WeightSource
 from titanlite.config import keys
+from titanlite.config.launches import OF_A_LAUNCH
 from titanlite.config.load import read_text
 from titanlite.data.formats import BY_NAME
+from titanlite.data.skips import Ranges
 from titanlite.data.timeline import Past, Position
 from titanlite.errors import UserError
 from titanlite.metrics import earlier
@@ -34,7 +36,7 @@ from titanlite.train.data_hashes import HASHES
 from titanlite.train.job import Job, checkpoint_folder
 from titanlite.train.ownership import check_owner
 from titanlite.train.phases import overridden_keys
-from titanlite.train.resume_data import resume_data
+from titanlite.train.resume_data import resumed_sources
 from titanlite.train.resume_skips import inherited_skips
 from titanlite.train.state import TrainState
 from titanlite.train.used_plugins import warn_of_changed_plugins
@@ -42,13 +44,7 @@ from titanlite.transforms import lora
 
 log = logging.getLogger(__name__)
 
-OF_A_LAUNCH = (
-    *("job.", "checkpoint.", "metrics.", "profiling.", "comm.", "parallelism.", "compile."),
-    *("activation_checkpoint.", "training.steps", "training.tokens", "training.local_batch_size"),
-    *("validation.", "kernels.", "training.gc_freq", "training.data_cache"),
-    *("training.workspace_mib", "training.enable_cpu_offload"),
-)
-"""Settings that may change between the launches of one attempt at some steps."""
+OF_OUTPUT = ("job.", "checkpoint.", "metrics.", "profiling.", "validation.")
 OF_CONTEXT = {"mask_documents", "rope_theta", "rope_scaling", "mscale", "sliding_window"}.union(
     *ROPE_ARGS.values()
 )
@@ -122,10 +118,6 @@ class ResumePlan:
         read_by_name = self._settings_before().get("training.input_format") == BY_NAME
         if read_by_name and not (config.training.input_format or config.checkpoint.allow_new_data):
             settings["training.input_format"] = BY_NAME
-        saved = self._settings_before().get("training.skip_rows", [])
-        launched = self.world.on_first(self._skips_of_last_launch)
-        skips = inherited_skips(config.training.skip_rows, saved, launched, self.position.row)
-        settings["training.skip_rows"] = skips or None
         return settings
 
     @property
@@ -146,7 +138,11 @@ class ResumePlan:
         if self.resumed is None:
             batches.begin()
         else:
-            resume_data(batches, self.resumed, self._settings_before(), is_branch=not self.in_place)
+            before = self._settings_before()
+            known = resumed_sources(batches, self.resumed, before, is_branch=not self.in_place)
+            if known:  # On new data, the old numbers of rows mean nothing.
+                batches.pass_over(self._skips(before.get("training.skip_rows", [])))
+            batches.begin(known)
 
     def is_stored(self, name: str) -> bool:
         """Whether the weights have this tensor. A run may add layers of multi-token prediction."""
@@ -196,9 +192,13 @@ class ResumePlan:
     def changed_settings(self, job: Job) -> str:
         # A key that is newer than the checkpoint has not changed if it is at its default.
         before = _without_unset(keys.defaults()) | self._settings_before()
-        return keys.changes(
-            before, keys.flatten(job.config.model_dump(mode="json", exclude_none=True))
-        )
+        now = keys.flatten(job.config.model_dump(mode="json", exclude_none=True))
+        if job.config.checkpoint.load_only:  # How it logs and saves is no part of the run.
+            before, now = (
+                {key: value for key, value in each.items() if not key.startswith(OF_OUTPUT)}
+                for each in (before, now)
+            )
+        return keys.changes(before, now)
 
     def clear_later_checkpoints(self) -> None:
         """The steps after the one resumed will be saved anew. What is there now is kept aside."""
@@ -263,11 +263,18 @@ class ResumePlan:
             "base_fingerprint": fingerprint or self.world.on_first(lambda: base.fingerprint),
         }
 
-    def _skips_of_last_launch(self) -> list[list[int]]:
-        folder = earlier.records_of_checkpoints(run_folder(self.job.config))
-        configs = [each["config"] for each in read_launches(folder) if self.in_place]
-        saving = [each for each in configs if not each["checkpoint"]["load_only"]]
-        return saving[-1]["training"].get("skip_rows", []) if saving else []
+    def _skips(self, saved: Ranges) -> Ranges:
+        """The run's last launch has the latest word on those ahead: it may have ended unsaved."""
+        config, folder = self.job.requested, run_folder(self.job.config)
+        asked, ahead = config.training.skip_rows, saved
+        if config.checkpoint.load_only and asked is not None:
+            ahead = []
+        elif self.in_place and not config.checkpoint.load_only:
+            launches = self.world.on_first(
+                lambda: read_launches(earlier.records_of_checkpoints(folder))
+            )
+            ahead = launches[-1]["config"]["training"].get("skip_rows", []) if launches else saved
+        return inherited_skips(asked, saved, ahead, self.position.row)
 
     def _settings_before(self) -> dict[str, Any]:
         assert self.resumed is not None

@@ -16,13 +16,13 @@ from titanlite.train.phases import begun_phases
 log = logging.getLogger(__name__)
 
 
-def resume_data(
+def resumed_sources(
     batches: BatchSource, resumed: Checkpoint, settings_before: Mapping[str, Any], is_branch: bool
-) -> None:
+) -> KnownSources | None:
+    """Return the sources that keep their positions, or nothing if all start again."""
     state, config = resumed.state, batches.job.config
     if is_branch and not config.checkpoint.allow_new_data:
-        _branch(batches, resumed)
-        return
+        return _branch(batches, resumed)
     step, phases = state["position"]["step"], config.training.model_dump()["phases"]
     before = begun_phases(settings_before.get("training.phases", []), step)
     of_phases = keys.changes(before, begun_phases(phases, step))
@@ -31,20 +31,19 @@ def resume_data(
     sources = batches.world.on_first(lambda: changed_sources(state, batches.corpus, used))
     changes = ", ".join(filter(None, [settings, *sources, of_phases]))
     if not changes:
-        batches.load_state_dict(state)
-    elif config.checkpoint.allow_new_data:
+        return KnownSources.of(state).with_new_ones(batches.corpus)
+    if config.checkpoint.allow_new_data:
         log.warning("The data has changed (%s), so reading starts at its first row.", changes)
-        batches.begin()
-    elif changes == of_phases:
+        return None
+    if changes == of_phases:
         raise UserError(
             f"{resumed.path} was trained in other phases: {changes}.\nRestore the entries of "
             f"training.phases that have begun. To change the run from here, add one with start_step = {step + 1}."
         )
-    else:
-        raise _other_rows(resumed, changes)
+    raise _other_rows(resumed, changes)
 
 
-def _branch(batches: BatchSource, parent: Checkpoint) -> None:
+def _branch(batches: BatchSource, parent: Checkpoint) -> KnownSources:
     """The row length and the mix may be others. Each source that the parent read keeps its place."""
     state, corpus, before = parent.state, batches.corpus, KnownSources.of(parent.state)
     known = batches.world.on_first(lambda: before.in_branch(state, corpus))
@@ -66,7 +65,7 @@ def _branch(batches: BatchSource, parent: Checkpoint) -> None:
                 source.name,
                 " packed as it is here" if source.has_loss_masks else "",
             )
-    batches.begin(known)
+    return known
 
 
 def _other_rows(resumed: Checkpoint, changes: str) -> UserError:

@@ -6,16 +6,16 @@ from titanlite.data.skips import Ranges, Skips, merged
 from titanlite.errors import UserError
 
 
-def inherited_skips(asked: Ranges | None, saved: Ranges, launched: Ranges, rows: int) -> Ranges:
-    """`saved` are those of the checkpoint, which has trained on that many `rows`. `launched` are
-    those of the run's last launch, which may have ended before it saved.
+def inherited_skips(asked: Ranges | None, saved: Ranges, ahead: Ranges, rows: int) -> Ranges:
+    """`saved` are those of the checkpoint, which has trained on that many `rows`. Of those in
+    `ahead`, the rows that it has not reached count.
     """
     passed = Skips(saved).before(place := Skips(saved).end(rows))
     if asked == []:
         return passed
     _check_not_reached(asked or [], passed, place)
-    coming = [[max(first, place), last] for first, last in launched if last >= place]
-    return merged([*saved, *coming, *(asked or [])])
+    coming = [[max(first, place), last] for first, last in ahead if last >= place]
+    return merged([*passed, *coming, *(asked or [])])
 
 
 def _check_not_reached(asked: Sequence[list[int]], passed: Ranges, place: int) -> None:

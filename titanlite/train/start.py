@@ -77,6 +77,7 @@ def start(
     batches = BatchSource(job, world, tokenizer)
     stack.callback(batches.hashing.stop)
     plan.restore_position(batches)
+    job = batches.job
     check_agreement({f"data ({key})": value for key, value in batches.identity.items()})
     step_records = records.StepRecords(job.config, world.rank)
     if done >= steps:

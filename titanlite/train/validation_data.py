@@ -27,6 +27,12 @@ class ValidationData(NamedTuple):
     sets: dict[str, HeldOut]
     tasks: dict[str, Choices]
 
+    @property
+    def fingerprint(self) -> str | None:
+        """It is of the text behind `validation_loss`. A holdout has the training data's."""
+        texts = [self.main] if self.main else self.sets.values()
+        return " ".join(each.fingerprint for each in texts if each.fingerprint) or None
+
 
 def open_validation(job: Job, training: Training, corpus: Corpus, opener: Opener) -> ValidationData:
     settings, options = job.config.validation, read_options(training, Source())
@@ -111,7 +117,9 @@ def _text(job: Job, given: ValidationSet, options: ReadOptions, opener: Opener) 
     )
     opened = opener.open(given.dataset or "", given.dataset_path, options, "validation")
     log.info("Validation %s: %s. Read %s", given.name, opened.name, opened.read_as)
-    text = HeldOut(opened.parts, job.config.validation.seq_len, _most_rows(job))
+    text = HeldOut(
+        opened.parts, job.config.validation.seq_len, _most_rows(job), None, opened.fingerprint
+    )
     if not text.rows:
         raise UserError(f"{opened.name} has no text to validate on. Name other data.")
     return text

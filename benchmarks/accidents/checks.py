@@ -53,7 +53,7 @@ def _left_in(run: Path) -> dict[str, object]:
     checkpoints = [run / f"checkpoint/step-{n}" for n in store.saved_steps(run / "checkpoint")]
     for path in run.rglob("*"):
         name = path.relative_to(run)
-        is_apart = name.parts[0] in ("tb", "earlier", ".lock")
+        is_apart = name.parts[0] in ("tb", "earlier", ".lock", "launches.jsonl")
         if not is_apart and not any(map(path.is_relative_to, checkpoints)):
             left[str(name)] = path.is_file() and path.read_bytes()
     left["damage to checkpoints"] = [found for each in checkpoints for found in store.damage(each)]

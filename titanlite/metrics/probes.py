@@ -41,15 +41,18 @@ def row_losses(microbatches: Sequence[Inputs], world: World) -> Tensor:
     size = world.layout.data, len(microbatches) * len(microbatches[0].tokens)
     losses = torch.zeros(size, dtype=torch.float64, device=world.device)
     if mine := [each for each in found if each is not None]:
-        torch.sum(torch.cat(mine), 1, dtype=torch.float64, out=losses[world.data_rank])
+        for by_token, place in zip(mine, losses[world.data_rank].chunk(len(mine)), strict=True):
+            torch.sum(by_token, 1, dtype=torch.float64, out=place)
     return losses.flatten()
 
 
 def residual_squares(outputs: Sequence[Outputs], model: Decoder) -> Tensor:
     """Return this rank's share of each layer's sum of squares."""
     keys = [f"{layer}/{RESIDUAL_NORMS}" for layer in model.blocks]
-    norms = torch.stack([each.stats[key] for key in keys for each in outputs]).view(len(keys), -1)
-    squares = torch.linalg.vector_norm(norms, dim=1, dtype=torch.float64).square()
+    norms = torch.cat([each.stats[key].flatten() for key in keys for each in outputs])
+    squares = torch.linalg.vector_norm(
+        norms.view(len(keys), -1), dim=1, dtype=torch.float64
+    ).square()
     return _in_order(dict(zip(model.blocks, squares, strict=True)), model.config.n_blocks, 0)
 
 
@@ -70,7 +73,8 @@ def peaks(outputs: Sequence[Outputs], model: Decoder, world: World) -> Tensor:
         mine[layers] = torch.stack(logits).amax()
     if not mine:
         mine[layers] = torch.full((), -torch.inf, device=world.device)
-    largest = _in_order(mine, layers + 1, -torch.inf).nan_to_num_(torch.inf, torch.inf, -torch.inf)
+    largest = _in_order(mine, layers + 1, -torch.inf).double()
+    largest.nan_to_num_(torch.inf, torch.inf, -torch.inf)
     if world.layout.ranks > 1:
         dist.all_reduce(largest, dist.ReduceOp.MAX)
     return largest

@@ -16,7 +16,7 @@ function numbers(text) {
 
 // Plotly reads tags in a label, and %{...} in a template.
 const plain = (text) => text.replace(/[&<>%]/g, (each) => `&#${each.charCodeAt(0)};`);
-const colourOf = (group) => COLOURS[group % COLOURS.length];
+const colourOf = (group) => COLOURS[group] ?? `hsl(${Math.round(group * 137.5) % 360}, 55%, 55%)`;
 const style = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
 function fill(select, labels, values = labels) {

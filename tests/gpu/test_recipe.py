@@ -66,7 +66,8 @@ def test_a_graph_is_recorded_anew_in_each_phase(tmp_path):
 
 
 def test_in_bf16_rows_of_experts_on_two_cards_take_one_cards_steps(tmp_path):
-    tiny = "--model.args.n_layers=1", "--model.args.num_experts=3", "--training.seq_len=8"
+    # With fewer tokens than a matrix is wide, Muon would blow up rounding in the missing directions.
+    tiny = "--model.args.n_layers=1", "--model.args.num_experts=3", "--training.seq_len=48"
     tiny += "--training.global_batch_size=2", "--training.local_batch_size=1", "--checkpoint.enable"
     tiny += "--training.steps=1", "--compile.no-enable", *layouts.options("muon narrow clipped")
     tiny += "--model.args.mtp_layers=1", "--training.z_loss_coeff=0.01"

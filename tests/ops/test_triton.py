@@ -150,7 +150,7 @@ def _z_loss(device, backend, compiler):
 
     def fast(x, weight):
         loss, by_token, z, peak = linear_loss(x, weight, labels, 0.3, kernels, 0.05, True)
-        logits = (x @ weight.T).detach()
+        logits = (x.float() @ weight.float().T).detach()
         torch.testing.assert_close(by_token, F.cross_entropy(logits, labels, reduction="none"))
         torch.testing.assert_close(peak, logits.max())
         return loss + 0.05 * z

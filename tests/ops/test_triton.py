@@ -145,7 +145,7 @@ def _z_loss(device, backend, compiler):
     x, weight = normal(device, (len(labels), 16), (101, 16))
 
     def plain(x, weight):
-        z = (x @ weight.T).logsumexp(-1)[labels != IGNORE].square().sum()
+        z = ((x @ weight.T).logsumexp(-1).square() * (labels != IGNORE)).sum()
         return 0.3 * (F.cross_entropy(x @ weight.T, labels, reduction="sum") + 0.05 * z)
 
     def fast(x, weight):

@@ -17,6 +17,7 @@ from titanlite.config import keys
 from titanlite.config.schema import Config
 from titanlite.data import timeline
 from titanlite.data.corpus import Corpus
+from titanlite.data.inputs import SHARD_SUFFIX
 from titanlite.data.marks import ID_BITS, STARTS, UNCOUNTED
 from titanlite.data.origins import Place
 from titanlite.data.sources import Opener
@@ -67,11 +68,18 @@ def rows_command(
     if not as_json:
         skipped = ", and was skipped" if taken and taken.get("skipped") else ""
         print(f"Step {step} has {len(places)} rows, from {places[0]} to {places[-1]}{skipped}.")
+    files: set[str] = set()
     for index, (number, place) in enumerate(zip(found.rows.tolist(), places, strict=True)):
         if place in only or not only:
             row = {"step": step, "row": place} | ({"loss": losses[index]} if losses else {})
             row |= _described(found, number)
             print(json.dumps(row) if as_json else "\n".join(_as_text(row)))
+            files.update(each["file"] for each in row["places"])
+    if shard := next((file for file in sorted(files) if file.endswith(SHARD_SUFFIX)), None):
+        log.warning(
+            f"{Path(shard).parent} does not record the files that it was made from. If it is in the "
+            "cache, delete it and run this again. Otherwise prepare the text again."
+        )
 
 
 def _check_is_coming(folder: Path, step: int, recorded: Recorded) -> None:

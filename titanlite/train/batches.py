@@ -34,8 +34,8 @@ class BatchSource:
 
     def pass_over(self, ranges: Ranges) -> None:
         """Call this before `begin`. The job's config then has them too."""
-        if ranges != (self.job.config.training.skip_rows or []):
-            self.job = self.job.updated({"training.skip_rows": ranges})
+        if (ranges or None) != self.job.config.training.skip_rows:
+            self.job = self.job.updated({"training.skip_rows": ranges or None})
             self.corpus.skips = Skips(ranges)
 
     def begin(self, known: KnownSources | None = None) -> None:

@@ -81,9 +81,9 @@ class Registry(dict[str, Any]):
         raise ValueError(f"there is no {self.kind} named {name!r}.{hints}")
 
 
-MIXERS = Registry("mixer", "attention")
+MIXERS = Registry("mixer", "attention", "gated_delta_net")
 FEED_FORWARDS = Registry("feed-forward", "dense", "moe")
-NORMS = Registry("norm", "rms")
+NORMS = Registry("norm", "rms", "zero_centered_rms")
 ROUTERS = Registry("router", "top_k")
 OPTIMIZERS = Registry("optimizer", "AdamW", "Adam", "Muon")
 SCHEDULES = Registry("schedule", "warmup_stable_decay")

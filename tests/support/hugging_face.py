@@ -56,6 +56,33 @@ _OWN = {
     },
 }
 MODEL_TYPES = list(_OWN)
+_ODD = {"hidden_size": 48, "num_attention_heads": 6, "num_experts_per_tok": 3, "pad_token_id": None}
+_HYBRID = _ODD | {
+    # At a row's start, the norm after the delta rule divides by nearly 0. With the usual 1e-6,
+    # transformers' own fp32 gradients are up to 3e-5 from its fp64 ones.
+    "rms_norm_eps": 1e-4,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+}
+_SHARED = {"num_experts": 11, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 20}
+_OWN |= {
+    "mixtral": _ODD | {"num_local_experts": 5, "head_dim": 10},
+    "olmoe": _ODD | {"num_experts": 11},
+    "glm4_moe": _DEEPSEEK
+    | _ODD
+    | {"num_key_value_heads": 2, "head_dim": 12, "attention_bias": True},
+    "glm4_moe_lite": _DEEPSEEK
+    | _ODD
+    | {"num_key_value_heads": 6, "q_lora_rank": 20, "v_head_dim": 12},
+    "qwen3_next": _HYBRID | _SHARED,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _SHARED,
+}
 FAMILY_OF = {"llama": "llama3", "deepseek_v2": "deepseek_v3", "qwen3_moe": "qwen3"}
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
@@ -67,6 +94,10 @@ def random_model(model_type, **changes):
     generator = torch.Generator().manual_seed(1)
     for name, tensor in model.state_dict().items():
         tensor.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+        if "linear_key_head_dim" in fields and "norm" in name and "linear_attn" not in name:
+            tensor -= 1  # The hybrids' norms scale by 1 + weight.
+        if name.endswith("A_log"):  # Some heads then remember past the end of a chunk.
+            tensor -= torch.linspace(0, 5, len(tensor))
     return model
 
 

@@ -23,11 +23,21 @@ from titanlite.train.step import train_step
 
 FAMILIES = ["llama3", "deepseek_v3", "gpt_oss", "qwen3"]
 MOE_FAMILIES = ["deepseek_v3", "gpt_oss", "qwen3"]
+LATER_FAMILIES = [
+    *("mixtral", "olmoe", "kimi_k2", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5")
+]
 SMALL = {
     "llama3": {"hidden_dim": 48},
     "deepseek_v3": {"hidden_dim": 48, "moe_inter_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 24},
     "qwen3": {"head_dim": 8, "moe_inter_dim": 16},
     "gpt_oss": {"head_dim": 8, "moe_inter_dim": 16, "sliding_window": 5},
+    "mixtral": {"moe_inter_dim": 16},
+    "olmoe": {"moe_inter_dim": 16},
+    "kimi_k2": {"hidden_dim": 48, "moe_inter_dim": 16, "kv_lora_rank": 16},
+    "glm4_moe": {"hidden_dim": 48, "moe_inter_dim": 16, "head_dim": 8},
+    "glm4_moe_lite": {"hidden_dim": 48, "moe_inter_dim": 16, "kv_lora_rank": 16},
+    "qwen3_next": {"head_dim": 8, "moe_inter_dim": 16, "linear_key_dim": 6},
+    "qwen3_5": {"head_dim": 8, "moe_inter_dim": 16, "linear_key_dim": 6, "shared_inter_dim": 20},
 }
 EOS = 7
 

@@ -14,11 +14,12 @@ from titanlite.checkpoint import metadata, store
 from titanlite.checkpoint.export import new_folder
 from titanlite.checkpoint.index import Entry, file_of, index_files
 from titanlite.checkpoint.shard_writer import save_tensor
-from titanlite.checkpoint.weights import WeightSource
+from titanlite.checkpoint.weights import IS_BUILT_IN, WeightSource
 from titanlite.data.timeline import Position
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import UserError
 from titanlite.files import sha256
+from titanlite.models import FAMILIES
 from titanlite.nn.decoder import meta_decoder
 from titanlite.nn.init import whole
 
@@ -88,9 +89,12 @@ def _write_tensors(
 def _state(sources: Sequence[WeightSource], tokenizer: Tokenizer | None) -> dict[str, Any]:
     last = sources[-1]
     theirs = store.read_state(last.path) if store.is_ours(last.path) else {}
+    family = FAMILIES.get(last.family_name)
+    is_built_in = not (last.was_registered or family is None or family.is_registered)
     return {
         "format_version": store.FORMAT_VERSION,
         "family": last.family_name,
+        IS_BUILT_IN: is_built_in,
         "shape": last.config.model_dump(),
         "model_only": True,
         "plugins": theirs.get("plugins", []),

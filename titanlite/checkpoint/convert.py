@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from titanlite.errors import UserError
-from titanlite.models.family import Rule
+from titanlite.models.family import Rule, Share
 from titanlite.nn.init import Region
 
 
@@ -20,7 +20,32 @@ class Tensors(Protocol):
 
 def their_shapes(rule: Rule, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     """Return the names and shapes that our tensor of `shape` has in their format."""
+    if share := rule.share:
+        return {rule.theirs[0]: (share.groups * sum(share.sizes), *shape[1:])}
     return {name: tuple(t.shape) for name, t in to_theirs(rule, torch.empty(shape, device="meta"))}
+
+
+def section_of(whole: Tensor, share: Share) -> Tensor:
+    """Return a view of our rows in their tensor, as [groups, rows, ...]."""
+    return whole.unflatten(0, (share.groups, -1)).split(list(share.sizes), 1)[share.section]
+
+
+class Joiner:
+    """Converts our tensors in turn. One of theirs that holds several comes with the last of those."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, dict[int, Tensor]] = {}
+
+    def to_theirs(self, rule: Rule, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if (share := rule.share) is None:
+            yield from to_theirs(rule, tensor)
+            return
+        name = rule.theirs[0]
+        sections = self.waiting.setdefault(name, {})
+        sections[share.section] = tensor.unflatten(0, (share.groups, -1))
+        if len(sections) == len(share.sizes):
+            del self.waiting[name]
+            yield name, torch.cat([sections[n] for n in sorted(sections)], 1).flatten(0, 1)
 
 
 def to_theirs(rule: Rule, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -41,6 +66,10 @@ def from_theirs(rule: Rule, tensors: Tensors, shape: tuple[int, ...], region: Re
         experts = range(region[0].start, region[0].stop)
         return torch.stack(
             [from_theirs(_for_expert(rule, e), tensors, shape[1:], region[1:]) for e in experts]
+        )
+    if share := rule.share:
+        return torch.cat(
+            [tensors.read(rule.theirs[0], (rows, *region[1:])) for rows in _runs(share, region[0])]
         )
 
     def read(name: str, part: Region) -> Tensor:
@@ -68,6 +97,16 @@ def from_theirs(rule: Rule, tensors: Tensors, shape: tuple[int, ...], region: Re
             part = (*region[:axis], slice(start, stop), *region[axis + 1 :])
             pieces.append(read(rule.theirs[section], part))
     return torch.cat(pieces, axis)
+
+
+def _runs(share: Share, ours: slice) -> Iterator[slice]:
+    """Yield the runs of their rows that hold those rows of ours."""
+    size, before = share.sizes[share.section], sum(share.sizes[: share.section])
+    for group in range(share.groups):
+        start, stop = max(ours.start - group * size, 0), min(ours.stop - group * size, size)
+        if start < stop:
+            first = group * sum(share.sizes) + before
+            yield slice(first + start, first + stop)
 
 
 def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Tensors, where: object) -> None:

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from titanlite.checkpoint import mtp_layers
-from titanlite.checkpoint.adapted import PEFT_CONFIG
-from titanlite.checkpoint.convert import to_theirs
+from titanlite.checkpoint.convert import Joiner
 from titanlite.checkpoint.metadata import GENERATION_CONFIG, read_metadata
+from titanlite.checkpoint.peft import PEFT_CONFIG
 from titanlite.checkpoint.safetensor_files import INDEX
 from titanlite.checkpoint.weights import BALANCING_BIAS, WeightSource, hf_rule
 from titanlite.data.chat_template import TEMPLATE_FILE, ChatTemplate
@@ -136,6 +136,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 def _converted(
     source: WeightSource, model: ModelConfig, wanted: dict[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
+    joiner = Joiner()
     # The balancing biases come first: they are tiny, and can be the reason to refuse.
     for name in sorted(wanted, key=lambda name: not name.endswith(BALANCING_BIAS)):
         _, region = whole(wanted[name])
@@ -150,7 +151,7 @@ def _converted(
             continue
         stored_dtype = torch.float32 if name.endswith(BALANCING_BIAS) else dtype
         copies = dict.fromkeys(mtp_layers.copies_of(name, model), tensor)
-        for theirs, part in (*to_theirs(rule, tensor), *copies.items()):
+        for theirs, part in (*joiner.to_theirs(rule, tensor), *copies.items()):
             part = part.to(stored_dtype, copy=True, memory_format=torch.contiguous_format)
             if dtype == torch.float16 and part.isinf().any():
                 raise UserError(f"{name} has values too large for float16. Use bfloat16.")

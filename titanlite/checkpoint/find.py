@@ -9,9 +9,10 @@ from pathlib import Path
 
 from titanlite import hub
 from titanlite.checkpoint import store, torchtitan_numerics
-from titanlite.checkpoint.adapted import PEFT_CONFIG, from_checkpoint, from_peft
+from titanlite.checkpoint.adapted import from_checkpoint
 from titanlite.checkpoint.base import places
 from titanlite.checkpoint.index import METADATA
+from titanlite.checkpoint.peft import PEFT_CONFIG, from_peft
 from titanlite.checkpoint.safetensor_files import SHARDED, has_safetensors
 from titanlite.checkpoint.torchtitan import TorchtitanDcp, TorchtitanHf
 from titanlite.checkpoint.weights import Checkpoint, HuggingFace, WeightSource

@@ -15,8 +15,14 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 MX_BLOCK = 32
 
 
+def text_name(name: str) -> str:
+    """Drop the wrapper that a multimodal class puts around its text model."""
+    return name.replace("model.language_model.", "model.", 1).removeprefix("language_model.")
+
+
 class HfTensors:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_multimodal: bool = False) -> None:
+        """A multimodal model's text model is given under the names that it would have alone."""
         config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
         quantization = config.get("quantization_config") or {}
         if quantization.get("quant_method") not in (None, "mxfp4", "fp8"):
@@ -34,9 +40,11 @@ class HfTensors:
                 self.shapes[name.removesuffix("_blocks")] = (experts, inputs, outputs)
             elif not name.endswith(("_scales", "_scale_inv")):
                 self.shapes[name] = shape
+        self.stored_names = {text_name(n) if is_multimodal else n: n for n in self.shapes}
+        self.shapes = {name: self.shapes[stored] for name, stored in self.stored_names.items()}
 
     def read(self, name: str, region: Region) -> Tensor:
-        stored = self.stored.shapes
+        stored, name = self.stored.shapes, self.stored_names[name]
         if name not in stored and len(stored[f"{name}_blocks"]) == 3:
             # torchtitan 0.2 gives its unquantised [experts, outputs, inputs] this name.
             experts, inputs, outputs = region

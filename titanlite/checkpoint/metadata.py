@@ -4,6 +4,7 @@ It is read from a Hugging Face folder, kept in each checkpoint's state.json, and
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from titanlite.config.load import read_json
 from titanlite.data.chat_template import ChatTemplate, read_chat_template
 from titanlite.data.tokenizer import Tokenizer, load_tokenizer
 from titanlite.errors import UserError
+from titanlite.models import hf
 from titanlite.models.family import Json
 from titanlite.nn.config import ModelConfig
 
@@ -29,6 +31,7 @@ NEVER_KEPT = frozenset(
     {"auto_map", "custom_pipelines", "transformers_version", "transformers_weights"}
     | {"quantization_config", "dtype", "torch_dtype", "num_mtp_layers", mtp_layers.CONFIG_KEY}
     | {"rope_parameters", "original_max_position_embeddings"}
+    | {"mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
 )
 # Any other key of a config.json may restate the shape, and is wrong once a run has changed that.
 TRUE_OF_ANY_SHAPE = frozenset(
@@ -134,7 +137,7 @@ def metadata_of_run(
 
 
 def _read_folder(folder: Path) -> Metadata:
-    config = _read_settings(folder / "config.json") or {}
+    config = _read_settings(folder / "config.json", hf.text_model) or {}
     kept = {k: v for k, v in config.items() if k not in NEVER_KEPT and not k.startswith("_")}
     try:
         generation = _read_settings(folder / GENERATION_CONFIG)
@@ -144,10 +147,10 @@ def _read_folder(folder: Path) -> Metadata:
     return Metadata(kept, generation, read_chat_template(folder))
 
 
-def _read_settings(file: Path) -> Json | None:
+def _read_settings(file: Path, part: Callable[[Json], Json] = dict) -> Json | None:
     if not file.exists():
         return None
-    settings = read_json(file)
+    settings = part(read_json(file))
     for key in SPECIAL_IDS:
         if any(type(token) is not int for token in _as_list(settings.get(key))):
             raise UserError(f"{file}: {key} is {settings[key]!r}. Make it an id or a list of ids.")

@@ -18,11 +18,12 @@ from titanlite.checkpoint.convert import Tensors, check_shapes, from_theirs, the
 from titanlite.checkpoint.dcp import DcpTensors
 from titanlite.checkpoint.hf_files import HfTensors
 from titanlite.checkpoint.safetensor_files import SHARDED
+from titanlite.config.load import read_json
 from titanlite.data import timeline
 from titanlite.errors import UserError
 from titanlite.files import sha256
 from titanlite.models import FAMILIES, make_model_config, read_hf_config
-from titanlite.models.family import Family, Rule, find_rule
+from titanlite.models.family import FIRST_RELEASE, Family, Rule, find_rule
 from titanlite.nn.config import ModelConfig
 from titanlite.nn.decoder import Decoder, meta_decoder
 from titanlite.nn.init import Region, whole
@@ -32,8 +33,12 @@ log = logging.getLogger(__name__)
 Locate = Callable[[Tensor], tuple[Tensor, Region]]
 BALANCING_BIAS = "moe.router.expert_bias"
 EMBEDDINGS, HEAD = "tok_embeddings.weight", "output.weight"
+NOT_PARTS = ("text_config", "quantization_config")
+IS_BUILT_IN = "family_is_built_in"
+"""A key of state.json. Without it, only the first release's families are."""
 # transformers 5 holds a layer's experts as we do, and saves them so with save_original_format off.
 FUSED_EXPERT_RULES = [
+    Rule("layers.*.moe.router.gate", "model.layers.*.mlp.gate"),
     Rule("layers.*.moe.experts.w13", "model.layers.*.mlp.experts.gate_up_proj"),
     Rule("layers.*.moe.experts.w2", "model.layers.*.mlp.experts.down_proj"),
 ]
@@ -51,6 +56,8 @@ class WeightSource:
     """Adapters were trained on it. If their model is tied, a head of its own was never used."""
     torchtitan_releases: tuple[str, ...] = ()
     """If torchtitan wrote it, the releases that may have."""
+    was_registered = False
+    """It was saved under a family that a user's program had registered."""
 
     def __init__(self, path: Path, family_name: str, config: ModelConfig) -> None:
         self.path, self.family_name, self.config = path, family_name, config
@@ -62,7 +69,18 @@ class WeightSource:
                 f"{self.path} is of the family {self.family_name!r}. Register it with "
                 "titanlite.register_family." + plugins.advice(self.path / store.STATE)
             )
+        self.refuse_stand_in(FAMILIES[self.family_name])
         return FAMILIES[self.family_name]
+
+    def refuse_stand_in(self, family: Family) -> None:
+        """A built-in family may have the name or the `model_type` of a user's, and other rules."""
+        if self.was_registered and family.yields:
+            raise UserError(
+                f"{self.path} was saved under a family {self.family_name!r} that a program had "
+                f"registered, and the built-in {family.name} may differ from it. Register it with "
+                "titanlite.register_family, in a file that --plugin names."
+                + plugins.advice(self.path / store.STATE)
+            )
 
     @property
     def tokenizer_path(self) -> Path:
@@ -179,6 +197,7 @@ class Checkpoint(WeightSource):
         self.state = store.read_state(path)
         family_name = self.state["family"]
         super().__init__(path, family_name, make_model_config(self.state["shape"], f"{path}: "))
+        self.was_registered = not self.state.get(IS_BUILT_IN, family_name in FIRST_RELEASE)
         if missing := self.config.missing_parts():
             parts = [plugins.describe(table.kind, name) for _, table, name in self.config.parts()]
             advice = plugins.advice(path / store.STATE, parts)
@@ -204,7 +223,7 @@ class HuggingFace(WeightSource):
         """`model` is what the folder holds. Unset, its config.json says."""
         family, config = model or read_hf_config(path)
         super().__init__(path, family.name, config)
-        self.tensors = HfTensors(path)
+        self.tensors = HfTensors(path, is_multimodal=self._has_other_parts())
         stored = mtp_layers.stored_layers(config, self.tensors.shapes)
         self.config = config = mtp_layers.with_layers(config, stored)
         says_tied = config.tie_embeddings and (path / "config.json").exists()
@@ -214,6 +233,16 @@ class HuggingFace(WeightSource):
                 path,
             )
             self.config = config.model_copy(update={"tie_embeddings": False})
+
+    def _has_other_parts(self) -> bool:
+        file = self.path / "config.json"
+        config = read_json(file) if file.exists() else {}
+        if "text_config" not in config or config.get("model_type") in self.family.model_types:
+            return False
+        others = [key for key in config if key.endswith("_config") and key not in NOT_PARTS]
+        without = f", without the parts in {' and '.join(others)}" if others else ""
+        log.warning("%s is multimodal. Only its text model is read%s.", self.path, without)
+        return True
 
     def rule(self, name: str) -> Rule | None:
         if name == EMBEDDINGS and self.config.tie_embeddings:
@@ -227,7 +256,8 @@ class HuggingFace(WeightSource):
         if rule is None:  # torchtitan stores a balancing bias that DeepSeek-V2's class lacks.
             bias = find_rule(self.family.rules, name)
             return bias if bias and bias.theirs[0] in self.tensors.shapes else None
-        if fused and "#" in rule.theirs[0] and fused.theirs[0] in self.tensors.shapes:
+        is_renamed = "#" in rule.theirs[0] or rule.theirs[0] not in self.tensors.shapes
+        if fused and is_renamed and fused.theirs[0] in self.tensors.shapes:
             return fused
         return rule
 
@@ -250,7 +280,7 @@ def _summary(names: list[str]) -> str:
 def hf_rule(family: Family, config: ModelConfig, name: str) -> Rule | None:
     if name.endswith(BALANCING_BIAS) and not family.has_balancing_bias(config):
         return None
-    rule = find_rule(family.rules, name)
+    rule = find_rule([*family.sized_rules(config), *family.rules], name)
     if rule is None:
         raise UserError(f"the family {family.name} has no Hugging Face name for {name}.")
     return rule

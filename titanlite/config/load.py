@@ -18,7 +18,7 @@ import pydantic
 from titanlite import plugins
 from titanlite.config import keys, rules
 from titanlite.config.flags import normalise, parse_flags
-from titanlite.config.schema import Config, JobConfig, config_class
+from titanlite.config.schema import Config, JobConfig, config_class, names_a_model
 from titanlite.config.torchtitan import HINTS, LACKING, RENAMED, SWITCHES
 from titanlite.errors import UserError, did_you_mean, refuse_address
 
@@ -100,6 +100,14 @@ def _read_settings(
     for pair in rules.IN_TOKENS.items():  # A flag replaces the file's length, in either unit.
         if any(key in of_flags and of_flags[key].value is not None for key in pair):
             settings = {key: setting for key, setting in settings.items() if key not in pair}
+    flavor = of_flags.get("model.flavor")
+    if (
+        file == DEFAULT_JOB
+        and flavor
+        and flavor.value != settings["model.flavor"].value
+        and names_a_model(flavor.value)
+    ):
+        del settings["model.name"]  # The user did not choose that family.
     settings |= of_flags
     if added := [text for key, text in pairs if key == PLUGIN_FLAG and text]:
         listed = settings.get("job.plugins", Setting(None, FLAGS, "job.plugins"))

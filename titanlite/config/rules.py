@@ -1,7 +1,7 @@
 """Checks that span several keys: combinations that conflict, and keys that do nothing."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from titanlite import plugins
 from titanlite.config import keys
@@ -29,6 +29,15 @@ FROM_HOME = [
     *("job.dump_folder", "model.flavor", "model.hf_assets_path", "training.data_cache"),
     *("checkpoint.folder", "checkpoint.initial_load_path"),
 ]
+ATTENTION_ARGS = (
+    "n_kv_heads",
+    "attention_",
+    "qk_",
+    "rope_",
+    "sinks",
+    "kv_lora_rank",
+    "q_lora_rank",
+)
 EXPERT_ARGS = [
     f"model.args.{prefix}"
     for prefix in ("top_k", "moe_", "score_func", "route_", "swiglu_limit", "scale_expert_")
@@ -158,7 +167,13 @@ def _obstacles_to_invariance(config: Config) -> Iterator[str]:
 
 
 def idle_keys(
-    config: Config, layers: int, moe_layers: int, mtp_layers: int, on_gpu: bool, ranks: int
+    config: Config,
+    layers: int,
+    moe_layers: int,
+    mtp_layers: int,
+    ops: Container[str],
+    on_gpu: bool,
+    ranks: int,
 ) -> list[str]:
     """Name the keys that were changed from their defaults and do nothing in this job, and why."""
     profiling, checkpoint, has_experts = config.profiling, config.checkpoint, moe_layers > 0
@@ -178,6 +193,11 @@ def idle_keys(
             ["moe.", "kernels.experts", "parallelism.expert_", "debug.moe_", *EXPERT_ARGS],
         ),
         "the model has no dense layer": (moe_layers == layers, ["model.args.hidden_dim"]),
+        "the model has no Gated DeltaNet": ("delta_rule" not in ops, ["kernels.delta_rule"]),
+        "the model has no attention": (
+            "attention" not in ops and "masked_attention" not in ops,
+            ["kernels.attention", *(f"model.args.{key}" for key in ATTENTION_ARGS)],
+        ),
         "model.args.mtp_layers is 0": (not mtp_layers, ["training.mtp_loss_coeff"]),
         "moe.aux_loss_coeff is 0": (
             has_experts and config.moe.aux_loss_coeff == 0,

@@ -4,6 +4,7 @@ Keys and defaults are torchtitan's wherever it has them.
 """
 
 import functools
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -80,9 +81,20 @@ class JobConfig(Section):
     """Modules or .py files that every rank imports first. Each --plugin adds one."""
 
 
+AUTO_FAMILY = "auto"
+
+
+def names_a_model(flavor: object) -> bool:
+    """Whether a flavor looks like a Hugging Face folder, config.json or Hub name."""
+    if not isinstance(flavor, str):
+        return False
+    return "/" in flavor or os.path.isfile(flavor) or os.path.isfile(f"{flavor}/config.json")
+
+
 class Model(Section):
     name: str = "llama3"
-    """The model family."""
+    """The model family. If it is left out and the flavor is a Hugging Face model, it is "auto": that
+    model's model_type picks the family."""
     flavor: str = "debugmodel"
     """A preset's name, or the path of a Hugging Face folder or config.json, or a Hub name."""
     args: dict[str, Any] = {}
@@ -95,6 +107,13 @@ class Model(Section):
     quantize.grouped_mm.float8 or quantize.grouped_mm.mx."""
     print_after_conversion: bool = False
     """Print the model's modules at start-up."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_the_family_open(cls, given: Any) -> Any:
+        if isinstance(given, dict) and names_a_model(given.get("flavor")):
+            return {"name": AUTO_FAMILY} | given
+        return given
 
 
 class Moe(Section):
@@ -383,6 +402,9 @@ class KernelsConfig(Section):
     """On Hopper and Blackwell, auto times those that apply, once for layers with a window or with
     documents and once for the rest. Elsewhere, and in deterministic mode, it is flash, which is
     FlashAttention-2. Matmul is plain PyTorch, and slow. It is auto in fp32 on a GPU."""
+    delta_rule: Literal["auto", "fla", "torch"] = "auto"
+    """What runs Gated DeltaNet. Auto is flash-linear-attention's kernels in bf16 on a GPU, if they
+    are installed and the job is not deterministic. Torch is the chunked form in plain PyTorch."""
     experts: Literal["auto", "grouped_triton", "grouped_mm", "triton", "reference"] = "auto"
     """What runs the experts. grouped_triton puts Triton kernels around PyTorch's grouped_mm, and
     in bf16 on Hopper and Blackwell auto times it against triton. Auto is triton on other GPUs, and

@@ -9,7 +9,7 @@ from torch import Tensor
 from titanlite.nn.attention import CausalAttention
 from titanlite.nn.context import ATTENTION_PEAK, RESIDUAL_NORMS, ForwardContext, Inputs, Outputs
 from titanlite.nn.decoder import Decoder
-from titanlite.ops.attention.causal import WIDEST_FLASH_HEAD
+from titanlite.ops.attention.causal import fits_flash
 from titanlite.parallel.mesh import World
 from titanlite.transforms.wrap import wrap
 
@@ -19,8 +19,8 @@ def attach_probes(model: Decoder, on_gpu: bool) -> None:
     for block in model.blocks.values():
         wrap(block, _measuring_residual)
         for attend in (each for each in block.modules() if isinstance(each, CausalAttention)):
-            # The kernels for wider heads give no log-sum-exp.
-            attend.reports_peaks = not on_gpu or attend.config.head_dim <= WIDEST_FLASH_HEAD
+            # The kernels for other widths give no log-sum-exp.
+            attend.reports_peaks = not on_gpu or fits_flash(attend.config.head_dim)
     if model.output is not None:
         model.output.reports_peak = True
 

@@ -1,6 +1,9 @@
 """The model families, one file each, and the way from a [model] section to a model's config."""
 
+import importlib
+import pkgutil
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import pydantic
@@ -8,13 +11,14 @@ import pydantic
 from titanlite import hub, plugins
 from titanlite.config import keys
 from titanlite.config.load import explain, read_json
-from titanlite.config.schema import Config, Model
+from titanlite.config.schema import AUTO_FAMILY, Config, Model
 from titanlite.errors import UserError, did_you_mean, gist
-from titanlite.models import deepseek_v3, gpt_oss, hf, llama3, qwen3
+from titanlite.models import hf
 from titanlite.models.family import Family, Json
 from titanlite.nn.config import ModelConfig
 
-FAMILIES = {module.FAMILY.name: module.FAMILY for module in (llama3, deepseek_v3, gpt_oss, qwen3)}
+FAMILIES: dict[str, Family] = {}
+"""The FAMILY of each file in this folder, and those that `register_family` adds."""
 MASKING_SUFFIX = re.compile(r"_(flex|varlen)(_attn)?$")
 
 
@@ -24,13 +28,8 @@ def resolve(config: Config, allow_unbuilt: bool = False) -> tuple[Family, ModelC
     `allow_unbuilt` lets a saved run go on with settings that the model ignores.
     """
     section = config.model
-    family = FAMILIES.get(section.name.lower())
-    if family is None:
-        raise UserError(
-            f"model.name = {section.name!r} is not a family.{did_you_mean(section.name, FAMILIES)} "
-            f"The families are {', '.join(FAMILIES)}. {plugins.HINT}"
-        )
-    model = _override(family, _flavor_fields(family, section), section.args)
+    family, fields = _flavor(section)
+    model = _override(family, fields, section.args)
     if missing := model.missing_parts():
         raise UserError("\n".join(missing))
     if (unbuilt := model.unbuilt()) and not allow_unbuilt:
@@ -43,24 +42,32 @@ def resolve(config: Config, allow_unbuilt: bool = False) -> tuple[Family, ModelC
     return family, model
 
 
-def _flavor_fields(family: Family, section: Model) -> Json:
+def _flavor(section: Model) -> tuple[Family, Json]:
+    is_open = section.name.lower() == AUTO_FAMILY and AUTO_FAMILY not in FAMILIES
+    family = FAMILIES.get(Model().name if is_open else section.name.lower())
+    if family is None:
+        raise UserError(
+            f"model.name = {section.name!r} is not a family.{did_you_mean(section.name, FAMILIES)} "
+            f"The families are {', '.join(FAMILIES)}. {plugins.HINT}"
+        )
     presets = {name.lower(): model for name, model in family.flavors.items()}
     preset, masked = MASKING_SUFFIX.subn("", section.flavor.lower())
     if preset in presets:
-        return presets[preset].model_dump() | ({"mask_documents": True} if masked else {})
+        return family, presets[preset].model_dump() | ({"mask_documents": True} if masked else {})
     path = Path(section.flavor).expanduser()
     if not path.exists() and not hub.is_hub_name(section.flavor):
         raise UserError(
             f"model.flavor = {section.flavor!r} is neither a path nor a flavor of {family.name}. "
             f"Its flavors are {', '.join(family.flavors)}."
         )
-    found, model = read_hf_config(path if path.exists() else hub.model_config(section.flavor))
-    if found is not family:
+    path = path if path.exists() else hub.model_config(section.flavor)
+    found, model = read_hf_config(path, None if is_open else family)
+    if found is not family and not is_open:
         raise UserError(
             f"model.flavor = {section.flavor!r} is a {found.name} model, but model.name is "
-            f"{section.name!r}. Set model.name = {found.name!r}."
+            f"{section.name!r}. Set model.name = {found.name!r}, or remove it."
         )
-    return model.model_dump()
+    return found, model.model_dump()
 
 
 def _settings_of_parts(model: ModelConfig, config: Config) -> dict[str, Json]:
@@ -70,21 +77,24 @@ def _settings_of_parts(model: ModelConfig, config: Config) -> dict[str, Json]:
     return {name: getattr(config, name).model_dump(mode="json") for name in sections}
 
 
-SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
+def read_hf_config(path: Path, preferred: Family | None = None) -> tuple[Family, ModelConfig]:
+    """Read a Hugging Face config.json, or the one in a folder.
 
-
-def read_hf_config(path: Path) -> tuple[Family, ModelConfig]:
-    """Read a Hugging Face config.json, or the one in a folder."""
+    Of the families that read its `model_type`, `preferred` comes first, and then a registered one.
+    """
     file = path / "config.json" if path.is_dir() else path
     config = read_json(file)
-    known = {kind: family for family in FAMILIES.values() for kind in family.model_types}
-    if (kind := str(config.get("model_type"))) not in known:
-        config["model_type"] = SAME_MODEL_AS.get(kind, config.get("model_type"))
+    families = sorted(FAMILIES.values(), key=lambda family: family.is_registered)
+    known = {kind: family for family in families for kind in family.model_types}
+    if preferred:
+        known |= dict.fromkeys((*preferred.model_types, *preferred.also_reads), preferred)
+    stated = config.get("model_type")
+    if str(stated) not in known:
+        config = hf.text_model(config)
     family = known.get(str(config.get("model_type")))
     if family is None:
         raise UserError(
-            f"{file}: model_type is {config.get('model_type')!r}, not one of {', '.join(known)}. "
-            f"{plugins.HINT}"
+            f"{file}: model_type is {stated!r}, not one of {', '.join(known)}. {plugins.HINT}"
         )
     try:
         return family, make_model_config(family.from_hf(config), "")
@@ -134,6 +144,9 @@ def _override(family: Family, fields: Json, args: Json) -> ModelConfig:
     }
     if model.sliding_window and model.layer_types and "sliding" not in model.layer_types:
         no_effect["sliding_window"] = "layer_types", model.layer_types
+    if model.sliding_window and not any(map(model.window, range(model.n_layers))):
+        no_effect.setdefault("sliding_window", ("mixers", model.mixers))
+    no_effect |= {name: (cause, getattr(model, cause)) for name, cause in model.idle_keys().items()}
     if not model.moe_layers:
         no_effect["router"] = "num_experts", model.num_experts
     for name in sorted(no_effect.keys() & args.keys()):
@@ -145,3 +158,12 @@ def _override(family: Family, fields: Json, args: Json) -> ModelConfig:
             )
     defaults = {name: ModelConfig.model_fields[name].default for name in unused}
     return model.model_copy(update=defaults)
+
+
+def _built_in() -> Iterator[Family]:
+    for file in pkgutil.iter_modules(__path__):
+        if family := getattr(importlib.import_module(f"{__name__}.{file.name}"), "FAMILY", None):
+            yield family
+
+
+FAMILIES.update((family.name, family) for family in _built_in())

@@ -50,12 +50,8 @@ FLAVORS = {
     ),
 }  # fmt: skip
 
-KEYS = {
+FFN_KEYS = {
     "hidden_dim": "intermediate_size",
-    "kv_lora_rank": "kv_lora_rank",
-    "qk_nope_head_dim": "qk_nope_head_dim",
-    "qk_rope_head_dim": "qk_rope_head_dim",
-    "v_head_dim": "v_head_dim",
     "num_experts": "n_routed_experts",
     "top_k": "num_experts_per_tok",
     "moe_inter_dim": "moe_intermediate_size",
@@ -63,10 +59,13 @@ KEYS = {
     "n_dense_layers": "first_k_dense_replace",
     "route_scale": "routed_scaling_factor",
 }
+KEYS = FFN_KEYS | {
+    name: name for name in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+}
 
 
 def from_hf(config: Json) -> Json:
-    v3 = config["model_type"] == "deepseek_v3"
+    v3 = config["model_type"] != "deepseek_v2"
     hf.require(config, "scoring_func", "sigmoid" if v3 else "softmax")
     hf.require(config, "moe_layer_freq", 1)
     hf.require(config, "rope_interleave", True)
@@ -107,6 +106,11 @@ def to_hf(model: ModelConfig) -> Json:
     }
 
 
+MOE_RULES = [
+    *hf.SEPARATE_EXPERT_RULES,
+    *hf.feed_forward_rules("moe.shared_experts", "mlp.shared_experts"),
+    hf.in_layer("moe.router.expert_bias", "mlp.gate.e_score_correction_bias"),
+]
 FAMILY = Family(
     name="deepseek_v3",
     flavors=FLAVORS,
@@ -118,9 +122,7 @@ FAMILY = Family(
     to_hf=to_hf,
     rules=[
         *hf.COMMON_RULES,
-        *hf.SEPARATE_EXPERT_RULES,
-        *hf.feed_forward_rules("moe.shared_experts", "mlp.shared_experts"),
-        hf.in_layer("moe.router.expert_bias", "mlp.gate.e_score_correction_bias"),
+        *MOE_RULES,
         hf.in_layer("attention.wq_a", "self_attn.q_a_proj"),
         hf.in_layer("attention.q_norm", "self_attn.q_a_layernorm"),
         hf.in_layer("attention.wq_b", "self_attn.q_b_proj"),
@@ -129,4 +131,5 @@ FAMILY = Family(
         hf.in_layer("attention.wkv_b", "self_attn.kv_b_proj"),
     ],
     has_balancing_bias=lambda model: model.score_func == "sigmoid",
+    also_reads=("kimi_k2",),
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from titanlite.errors import UserError
 from titanlite.models.family import Json, Rule
-from titanlite.nn.config import ModelConfig
+from titanlite.nn.config import LINEAR_KEYS, ModelConfig
 
 ROPE_ARGS = {
     "none": set(),
@@ -16,7 +16,7 @@ COMMON_ARGS = frozenset(
     {"vocab_size", "dim", "n_layers", "n_heads", "norm_eps", "tie_embeddings", "attention_bias"}
     | {"mask_documents", "rope_theta", "rope_scaling", *ROPE_ARGS["llama3"], *ROPE_ARGS["yarn"]}
     | {"hidden_dim", "sliding_window", "layer_types", "mixers", "feed_forwards", "norm", "router"}
-    | {"scale_qkv_init", "scale_expert_gate_init", "mtp_layers"}
+    | {"scale_qkv_init", "scale_expert_gate_init", "mtp_layers", *LINEAR_KEYS}
 )
 
 _REQUIRED = {
@@ -25,6 +25,7 @@ _REQUIRED = {
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
 }
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _ROPE_KEYS = {
     "rope_factor": "factor",
     "original_seq_len": "original_max_position_embeddings",
@@ -36,7 +37,7 @@ _ROPE_KEYS = {
 }
 
 
-def in_layer(ours: str, theirs: str | tuple[str, ...], **layout: bool) -> Rule:
+def in_layer(ours: str, theirs: str | tuple[str, ...], **layout: Any) -> Rule:
     names = (theirs,) if isinstance(theirs, str) else theirs
     return Rule(f"layers.*.{ours}", tuple(f"model.layers.*.{name}" for name in names), **layout)
 
@@ -64,6 +65,18 @@ SEPARATE_EXPERT_RULES = [
 ]
 
 
+QK_NORM_RULES = [in_layer(f"attention.{n}_norm", f"self_attn.{n}_norm") for n in "qk"]
+
+
+def text_model(config: Json) -> Json:
+    """Return the config of a multimodal model's text model, or any other config as it is."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config
+    ids = {name: config[name] for name in _TOKEN_IDS if text.get(name) is None and name in config}
+    is_tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return text | ids | {"tie_word_embeddings": bool(is_tied)}
+
+
 def require(config: Json, key: str, *supported: Any) -> None:
     """Refuse a config whose `key` asks for something that the decoder does not compute."""
     if config.get(key) is not None and config[key] not in supported:
@@ -79,8 +92,11 @@ def require_whole_heads(model: ModelConfig, architecture: str) -> None:
         )
 
 
-def read(config: Json, keys: Mapping[str, str]) -> Json:
-    """Read the common fields, the rotary ones and `keys`, which maps our names to theirs."""
+def read(config: Json, keys: Mapping[str, str], rope_fraction: float | None = None) -> Json:
+    """Read the common fields, the rotary ones and `keys`, which maps our names to theirs.
+
+    A class that can rotate a part of each head gives its default `rope_fraction`.
+    """
     require(config, "hidden_act", "silu")
     require(config, "mlp_bias", False)
     require(config, "attention_dropout", 0)
@@ -88,7 +104,7 @@ def read(config: Json, keys: Mapping[str, str]) -> Json:
     fields["norm_eps"] = config.get("rms_norm_eps", 1e-6)
     fields["tie_embeddings"] = config.get("tie_word_embeddings", False)
     fields["attention_bias"] = config.get("attention_bias", False)
-    return fields | _read_rope(config)
+    return fields | _read_rope(config, rope_fraction)
 
 
 def write(model: ModelConfig, keys: Mapping[str, str], architecture: str, model_type: str) -> Json:
@@ -111,7 +127,7 @@ def write(model: ModelConfig, keys: Mapping[str, str], architecture: str, model_
     }
 
 
-def _read_rope(config: Json) -> Json:
+def _read_rope(config: Json, fraction: float | None) -> Json:
     rope: Json = {"rope_theta": config.get("rope_theta", 10000.0)}
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := config.get(key) or {}, dict):
@@ -119,9 +135,12 @@ def _read_rope(config: Json) -> Json:
     rope |= given
     rope["rope_type"] = kind = str(rope.get("rope_type") or rope.get("type") or "default")
     require(rope, "rope_type", "default", "llama3", "yarn")
-    require(config | rope, "partial_rotary_factor", 1)
     require(rope, "attention_factor", None)
     fields = {"rope_theta": rope["rope_theta"], "rope_scaling": kind.replace("default", "none")}
+    if fraction is None:
+        require(config | rope, "partial_rotary_factor", 1)
+    else:
+        fields["rope_fraction"] = (config | rope).get("partial_rotary_factor", fraction)
     if kind == "default":
         return fields
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))

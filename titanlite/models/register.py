@@ -23,13 +23,15 @@ def register_family(
 
     For Hugging Face import and export, give the class's `model_type`, functions between its
     config.json and those fields, and the tensor names that differ from Llama's.
-    docs/models.md has an example.
+    docs/models.md has an example. The name and the `model_type` win over those of a built-in family,
+    other than llama3, deepseek_v3, gpt_oss and qwen3.
     """
-    if name.lower() in FAMILIES:
+    taken = {family.name: family for family in FAMILIES.values() if not family.yields}
+    if name.lower() in taken:
         raise UserError(f"there is already a family named {name!r}. Choose another name.")
     if model_type and dict in (from_hf, to_hf):
         raise UserError(f"the family {name!r} has a model_type, so it needs from_hf and to_hf.")
-    for family in FAMILIES.values():
+    for family in taken.values():
         if model_type in family.model_types:
             raise UserError(
                 f"the model_type {model_type!r} belongs to {family.name}. Use that family with "
@@ -51,6 +53,7 @@ def register_family(
             *hf.SEPARATE_EXPERT_RULES,
         ],
         has_balancing_bias=lambda model: "layers.*.moe.router.expert_bias" in (hf_names or {}),
+        is_registered=True,
     )
     plugins.note_registration("family", name.lower())
 

@@ -14,10 +14,12 @@ from titanlite.nn.block_config import (
     MoEConfig,
     NormConfig,
 )
+from titanlite.nn.config import DELTA_NET, ZERO_CENTERED
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.feed_forward import FeedForward
+from titanlite.nn.gated_delta_net import GatedDeltaNet
 from titanlite.nn.latent_attention import LatentAttention
-from titanlite.nn.layers import RmsNorm
+from titanlite.nn.layers import RmsNorm, ZeroCenteredRmsNorm
 from titanlite.nn.mixer import Mixer
 from titanlite.nn.moe import MoE, router_class
 from titanlite.nn.roles import Role
@@ -48,7 +50,7 @@ class Block(nn.Module):
 
 def mixer_class(config: MixerConfig) -> Any:
     attention = LatentAttention if config.kv_lora_rank else GroupedQueryAttention
-    return plugins.MIXERS.get(config.kind, attention)
+    return {"attention": attention, DELTA_NET: GatedDeltaNet, **plugins.MIXERS}[config.kind]
 
 
 def ffn_class(config: FeedForwardConfig) -> Any:
@@ -57,7 +59,8 @@ def ffn_class(config: FeedForwardConfig) -> Any:
 
 def build_norm(config: NormConfig) -> nn.Module:
     if config.kind not in plugins.NORMS:
-        return RmsNorm(config.dim, config.eps)
+        built_in = ZeroCenteredRmsNorm if config.kind == ZERO_CENTERED else RmsNorm
+        return built_in(config.dim, config.eps)
     norm = plugins.NORMS[config.kind](config)
     norm.role = Role.NORM
     return norm

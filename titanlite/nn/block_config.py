@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from titanlite import plugins
-from titanlite.nn.config import ModelConfig
+from titanlite.nn.config import ZERO_CENTERED, LinearSizes, ModelConfig
 from titanlite.nn.init import BASE_STD, depth_std
 from titanlite.nn.rope import softmax_scale
 
@@ -34,16 +34,21 @@ class MixerConfig(PartConfig):
     """The width of a head's query and key."""
     v_head_dim: int
     rope_dim: int
-    """The width that `ForwardContext.rotate` takes."""
+    """The leading part of a head that `ForwardContext.rotate` rotates."""
     window: int
     """The tokens that a query sees, itself included. 0 is all of them."""
     softmax_scale: float
     bias: bool
+    output_bias: bool
+    gate: bool
     qk_norm: bool
+    qk_norm_scope: str
     norm_eps: float
+    norms_are_zero_centered: bool
     sinks: bool
     kv_lora_rank: int
     q_lora_rank: int
+    linear: LinearSizes
     input_std: float
     """The initial standard deviation of the projections that read the residual stream."""
     output_std: float
@@ -81,6 +86,7 @@ class MoEConfig(FeedForwardConfig):
     bias: bool
     swiglu_limit: float
     shared_experts: FeedForwardConfig | None
+    shared_expert_gate: bool
 
 
 @dataclass(frozen=True)
@@ -121,11 +127,16 @@ def _mixer(model: ModelConfig, layer: int) -> MixerConfig:
         window=model.window(layer),
         softmax_scale=softmax_scale(model),
         bias=model.attention_bias,
+        output_bias=model.attention_bias and model.attention_output_bias,
+        gate=model.attention_gate,
         qk_norm=model.qk_norm,
+        qk_norm_scope=model.qk_norm_scope,
+        norms_are_zero_centered=model.norm == ZERO_CENTERED,
         norm_eps=model.norm_eps,
         sinks=model.sinks,
         kv_lora_rank=model.kv_lora_rank,
         q_lora_rank=model.q_lora_rank,
+        linear=model.linear_sizes,
         input_std=depth_std(layer) if model.scale_qkv_init else BASE_STD,
         output_std=depth_std(layer),
     )
@@ -135,7 +146,7 @@ def _ffn(model: ModelConfig, layer: int) -> FeedForwardConfig:
     kind = model.feed_forward_of(layer)
     if kind != "moe":
         return _dense(model, layer, kind, model.hidden_dim)
-    shared = model.num_shared_experts * model.moe_inter_dim
+    shared = model.shared_width
     return MoEConfig(
         kind=kind,
         dim=model.dim,
@@ -147,6 +158,7 @@ def _ffn(model: ModelConfig, layer: int) -> FeedForwardConfig:
         bias=model.moe_bias,
         swiglu_limit=model.swiglu_limit,
         shared_experts=_dense(model, layer, "dense", shared) if shared else None,
+        shared_expert_gate=bool(shared) and model.shared_expert_gate,
     )
 
 

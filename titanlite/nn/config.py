@@ -1,7 +1,7 @@
 """The flat keys that decide what a model computes. block_config.py expands them, layer by layer."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -18,7 +18,23 @@ from titanlite.config.schema import Section
 
 _LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Name = Annotated[str, _LowerCase]
+DELTA_NET, ZERO_CENTERED = "gated_delta_net", "zero_centered_rms"
+LINEAR_KEYS = (
+    *("linear_key_heads", "linear_value_heads", "linear_key_dim", "linear_value_dim"),
+    "conv_width",
+)
+SHARED_EXPERT_KEYS = ("shared_inter_dim", "shared_expert_gate")
 LayerType = Annotated[Literal["full", "sliding"], _LowerCase]
+
+
+class LinearSizes(NamedTuple):
+    """Gated DeltaNet's sizes."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
 
 
 class ModelConfig(Section):
@@ -40,11 +56,12 @@ class ModelConfig(Section):
     """The output layer uses the embedding's weight."""
 
     mixers: list[Name] = Field(default=[])
-    """Each layer's mixer: "attention", or a plug-in's. Empty is attention."""
+    """Each layer's mixer: "attention", "gated_delta_net", or a plug-in's. Empty is attention."""
     feed_forwards: list[Name] = Field(default=[])
     """Each layer's feed-forward: "dense", "moe", or a plug-in's. Empty follows n_dense_layers."""
     norm: Name = "rms"
-    """The norm before each mixer, each feed-forward and the output layer: "rms", or a plug-in's."""
+    """The norm before each mixer, each feed-forward and the output layer: "rms", a plug-in's, or
+    "zero_centered_rms". That one scales by 1 + weight, and so then does qk_norm."""
     router: Name = "top_k"
     """The router of the layers with experts: "top_k", or a plug-in's."""
     settings: dict[str, dict[str, Any]] = Field(default={})
@@ -58,8 +75,14 @@ class ModelConfig(Section):
     """Width of a head. Unset is dim / n_heads."""
     attention_bias: bool = False
     """The attention projections have biases."""
+    attention_output_bias: bool = True
+    """With attention_bias, the output projection has one too."""
+    attention_gate: bool = False
+    """Attention's result is multiplied by a sigmoid, which the query's projection also gives."""
     qk_norm: bool = False
-    """Each head's query and key are normalised."""
+    """Queries and keys are normalised."""
+    qk_norm_scope: Literal["head", "all_heads"] = "head"
+    """That norm is over each head, or over all of a token's heads at once."""
     sinks: bool = False
     """Each head has a learned logit that takes attention and adds nothing."""
     sliding_window: NonNegativeInt = 0
@@ -80,6 +103,19 @@ class ModelConfig(Section):
     v_head_dim: PositiveInt = 128
     """Width of a latent head's value."""
 
+    linear_key_heads: PositiveInt | None = None
+    """Gated DeltaNet's query and key heads. Unset is n_heads."""
+    linear_value_heads: PositiveInt | None = None
+    """Its value heads, each with a state. Unset is linear_key_heads."""
+    linear_key_dim: PositiveInt | None = None
+    """Width of its keys. Unset is that of attention's values."""
+    linear_value_dim: PositiveInt | None = None
+    """Width of its values. Unset is linear_key_dim."""
+    conv_width: PositiveInt = 4
+    """Tokens that its convolution sees."""
+
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The leading share of each head that is rotated."""
     rope_theta: PositiveFloat = 10000.0
     """Base of the rotary frequencies."""
     rope_scaling: Literal["none", "llama3", "yarn"] = "none"
@@ -109,6 +145,10 @@ class ModelConfig(Section):
     """Width of one expert."""
     num_shared_experts: NonNegativeInt = 0
     """Experts that every token uses."""
+    shared_inter_dim: NonNegativeInt = 0
+    """Width of one of those. 0 is moe_inter_dim."""
+    shared_expert_gate: bool = False
+    """Their result is multiplied by one sigmoid for each token."""
     n_dense_layers: NonNegativeInt = 0
     """Leading layers that have a dense feed-forward instead of experts."""
     score_func: Literal["softmax", "sigmoid"] = "softmax"
@@ -148,7 +188,19 @@ class ModelConfig(Section):
 
     @property
     def rope_width(self) -> int:
-        return self.qk_rope_head_dim if self.kv_lora_rank else self.qk_width
+        return (
+            self.qk_rope_head_dim if self.kv_lora_rank else int(self.qk_width * self.rope_fraction)
+        )
+
+    @property
+    def shared_width(self) -> int:
+        return self.num_shared_experts * (self.shared_inter_dim or self.moe_inter_dim)
+
+    @property
+    def linear_sizes(self) -> LinearSizes:
+        heads, width = self.linear_key_heads or self.n_heads, self.linear_key_dim or self.v_width
+        value_heads, value_width = self.linear_value_heads or heads, self.linear_value_dim or width
+        return LinearSizes(heads, value_heads, width, value_width, self.conv_width)
 
     @property
     def v_stride(self) -> int:
@@ -184,7 +236,7 @@ class ModelConfig(Section):
 
     def window(self, layer: int) -> int:
         slides = self._in_pattern(self.layer_types or ["sliding", "full"], layer) == "sliding"
-        return self.sliding_window if slides else 0
+        return self.sliding_window if slides and self.mixer_of(layer) != DELTA_NET else 0
 
     def _in_pattern(self, pattern: Sequence[str], layer: int) -> str:
         return pattern[min(layer, self.n_layers - 1) % len(pattern)]
@@ -212,9 +264,22 @@ class ModelConfig(Section):
             return []
         asked = {
             "qk_norm = true": self.qk_norm,
+            "attention_gate = true": self.attention_gate,
+            f"rope_fraction = {self.rope_fraction}": self.rope_fraction != 1,
             f"n_kv_heads = {self.n_kv_heads}": self.n_kv_heads not in (None, self.n_heads),
         }
         return [f"latent attention has no {setting}" for setting, is_set in asked.items() if is_set]
+
+    def idle_keys(self) -> dict[str, str]:
+        """Map each key that refines a part which this model lacks to the key that would add it."""
+        lacks = [
+            ("mixers", DELTA_NET not in self.mixers, LINEAR_KEYS),
+            ("attention_bias", not self.attention_bias, ["attention_output_bias"]),
+            ("qk_norm", not self.qk_norm, ["qk_norm_scope"]),
+            ("num_shared_experts", not self.num_shared_experts, SHARED_EXPERT_KEYS),
+            ("num_experts", not self.num_experts, SHARED_EXPERT_KEYS),
+        ]
+        return {name: cause for cause, is_absent, names in lacks if is_absent for name in names}
 
     def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
         """Return the keys that make the two compute different things, with both values."""
@@ -227,6 +292,12 @@ class ModelConfig(Section):
         fields |= {"n_kv_heads": self.kv_heads, "head_dim": self.qk_width} | self._patterns()
         if self.unbuilt():
             fields["qk_norm"] = False
+        fields |= {"rope_fraction": self.rope_width / self.qk_width if not self.kv_lora_rank else 1}
+        if self.shared_inter_dim == self.moe_inter_dim:
+            fields["shared_inter_dim"] = 0
+        fields |= dict(zip(LINEAR_KEYS, self.linear_sizes, strict=True))
+        for name in self.idle_keys():
+            del fields[name]
         if self.rope_factor == 1:  # No frequency is stretched, whatever the other keys say.
             fields["rope_scaling"] = "none"
             del fields["original_seq_len"], fields["low_freq_factor"], fields["high_freq_factor"]
@@ -237,6 +308,7 @@ class ModelConfig(Section):
             fields |= {"num_limited_groups": 1, "num_expert_groups": 1}
         if not self.num_experts:
             del fields["top_k"], fields["moe_inter_dim"], fields["route_norm"]
+            del fields["num_shared_experts"]
         return fields
 
     def _patterns(self) -> dict[str, Any]:
@@ -268,8 +340,17 @@ class ModelConfig(Section):
                 "n_kv_heads = {n_kv_heads} should divide n_heads = {n_heads}",
             ),
             (
-                self.rope_width % 2 == 0,
-                f"a head's rotated width, {self.rope_width}, should be even",
+                self.rope_width and self.rope_width % 2 == 0,
+                f"a head's rotated width, {self.rope_width}, should be even and positive",
+            ),
+            (
+                self.linear_sizes.value_heads % self.linear_sizes.key_heads == 0,
+                f"linear_key_heads = {self.linear_sizes.key_heads} should divide "
+                "linear_value_heads = {linear_value_heads}",
+            ),
+            (
+                not (self.qk_norm_scope == "all_heads" and self.norm == ZERO_CENTERED),
+                'qk_norm_scope = "all_heads" has no zero-centred form. Set norm = "rms"',
             ),
             (
                 self.hidden_dim or len(self.moe_layers) == self.n_blocks,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from titanlite.errors import UserError
@@ -64,6 +65,8 @@ class ForwardContext:
     kernels: Kernels
     positions: Tensor | None = None
     """[batch or 1, seq]: each token's place in its row, or in its document if those are masked."""
+    row_positions: Tensor | None = None
+    """Those of whole rows, if context parallelism gives this rank a part of each."""
     documents: Tensor | None = None
     """Set if documents are masked: 0, and then each one's end in the flattened batch, as int32."""
     token_weight: float = 1.0
@@ -84,9 +87,13 @@ class ForwardContext:
     outputs: Outputs = field(default_factory=lambda: Outputs())
 
     def rotate(self, x: Tensor, interleaved: bool = False) -> Tensor:
-        """Apply the rotary position embedding to [batch, seq, heads, width]."""
+        """Apply the rotary position embedding to the first `rope_dim` of [batch, seq, heads, width]."""
         assert self.rotation is not None
-        return rotate(x, *self.rotation, interleaved)
+        width = 2 * self.rotation[0].shape[-1]
+        if x.shape[-1] == width:
+            return rotate(x, *self.rotation, interleaved)
+        rotated, rest = x.split([width, x.shape[-1] - width], -1)
+        return torch.cat([rotate(rotated, *self.rotation, interleaved), rest], -1)
 
     def add_loss(self, name: str, values: Tensor, coeff: float) -> None:
         """Also minimise `coeff` times the whole step's mean of `values`, and log that mean.

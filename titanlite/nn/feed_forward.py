@@ -12,9 +12,14 @@ from titanlite.ops.swiglu import swiglu
 
 class FeedForward(nn.Module):
     sharding = Sharding(
-        context_parallel=True, tensor_parallel=True, by_output=("w1", "w3"), by_input="w2"
+        context_parallel=True,
+        tensor_parallel=True,
+        by_output=("w1", "w3"),
+        by_input="w2",
+        overlaps=True,
     )
     projections = ("w1", "w3")
+    cheap_steps = ("activation",)
 
     def __init__(self, config: FeedForwardConfig) -> None:
         super().__init__()

@@ -22,8 +22,10 @@ class LatentAttention(Mixer):
         tensor_parallel=True,
         by_output=("wq", "wq_b", "wkv_b", "sinks"),
         by_input="wo",
+        overlaps=True,
         keys_and_values="expand",
     )
+    cheap_steps = ("expand",)
 
     def __init__(self, config: MixerConfig) -> None:
         super().__init__()
@@ -31,7 +33,7 @@ class LatentAttention(Mixer):
         self.rope_dim, self.nope_dim = config.rope_dim, config.head_dim - config.rope_dim
         self.v_dim, self.kv_rank = config.v_head_dim, config.kv_lora_rank
         self.q_rank = config.q_lora_rank
-        self.wo = Linear(heads * self.v_dim, dim, config.output_std, bias)
+        self.wo = Linear(heads * self.v_dim, dim, config.output_std, config.output_bias)
         if self.q_rank:
             self.wq_a = Linear(dim, self.q_rank, std, bias)
             self.q_norm = RmsNorm(self.q_rank, LATENT_NORM_EPS)

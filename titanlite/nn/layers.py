@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from titanlite.nn.init import ONES, ZEROS, Init
 from titanlite.nn.roles import Role
 from titanlite.nn.sharding import PER_TOKEN
-from titanlite.ops.norm import rms_norm
+from titanlite.ops.norm import rms_norm, zero_centered_rms_norm
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -19,6 +19,8 @@ class Linear(nn.Linear):
 
     lies_side_by_side = False
     """Whether a pass finds its weight next to those of its module's other `projections`."""
+    keeps_precision = False
+    """Whether it is too sensitive to be computed in 8 bits."""
 
     def __init__(self, inputs: int, outputs: int, std: float, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
@@ -56,3 +58,27 @@ class RmsNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
+
+
+class ZeroCenteredRmsNorm(RmsNorm):
+    """It scales by `1 + weight`, so weight decay draws the scale to 1."""
+
+    sharding = PER_TOKEN
+
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__(dim, eps)
+        self.inits = {"weight": ZEROS}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return zero_centered_rms_norm(x, self.weight, self.eps)
+
+
+class AllHeadsRmsNorm(RmsNorm):
+    """One norm over all heads of [batch, seq, heads, width], which tensor parallelism may split."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale = (self.mean_square(x) + self.eps).rsqrt()[..., None, None]
+        return (x * scale * self.weight.view(x.shape[2:])).to(x.dtype)
+
+    def mean_square(self, x: Tensor) -> Tensor:
+        return x.float().square().mean((2, 3))

@@ -11,6 +11,8 @@ from titanlite.nn.config import ModelConfig
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.sharding import Sharding
 
+Heads = tuple[tuple[int, str], tuple[int, str]]
+
 
 class Mixer(nn.Module):
     """It is built from a `MixerConfig`. A subclass does not inherit `sharding`, `new_cache` or
@@ -20,10 +22,17 @@ class Mixer(nn.Module):
     sharding: ClassVar[Sharding] = Sharding()
     handles: ClassVar[tuple[str, ...]] = ()
     """The keys in `_optional_keys` that it builds, or that mean nothing to it. Others are refused."""
+    op: ClassVar[str] = "attention"
+    """The op of `ops/backends.py` that joins its tokens."""
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """Map [batch, seq, dim] to the same shape. No token may see a later one."""
         raise NotImplementedError
+
+    @staticmethod
+    def heads_to_split(config: MixerConfig) -> Heads:
+        """Count and name the heads that tensor parallelism splits, and then context parallelism."""
+        return (config.n_kv_heads, "key-value heads"), (config.n_heads, "heads")
 
     def flops_per_token(self, seq_len: int) -> int:
         """Count forward and backward's FLOPs, other than the matmuls with its weights."""
@@ -61,6 +70,7 @@ def _optional_keys(config: MixerConfig, mask_documents: bool) -> list[str]:
     """Name the model's keys that ask this layer's mixer for more than the plainest attention."""
     asked = {
         "attention_bias": config.bias,
+        "attention_gate": config.gate,
         "qk_norm": config.qk_norm,
         "sinks": config.sinks,
         "sliding_window": config.window,

@@ -8,6 +8,8 @@ from titanlite.nn.context import ForwardContext
 from titanlite.nn.dispatch import Dispatcher, LocalDispatcher
 from titanlite.nn.experts import Experts
 from titanlite.nn.feed_forward import FeedForward
+from titanlite.nn.init import BASE_STD
+from titanlite.nn.layers import Linear
 from titanlite.nn.router import Router
 from titanlite.nn.sharding import PER_TOKEN
 
@@ -24,6 +26,9 @@ class MoE(nn.Module):
         self.router = router_class(config.router)(config.router)
         self.experts = Experts(config)
         self.shared_experts = FeedForward(config.shared_experts) if config.shared_experts else None
+        self.shared_gate = Linear(config.dim, 1, BASE_STD) if config.shared_expert_gate else None
+        if self.shared_gate is not None:
+            self.shared_gate.keeps_precision = True
         self.dispatcher: Dispatcher = LocalDispatcher()
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -33,5 +38,7 @@ class MoE(nn.Module):
         )
         # The shared experts compute while the tokens travel.
         shared = None if self.shared_experts is None else self.shared_experts(x, context)
+        if self.shared_gate is not None:
+            shared = shared * self.shared_gate(x).sigmoid()
         routed = finish().view_as(x)
         return routed if shared is None else routed + shared

@@ -10,11 +10,12 @@ import torch
 
 from titanlite.ops.attention.flash_release import is_installed
 from titanlite.ops.compiler import missing_program
+from titanlite.ops.delta_rule import fla
 from titanlite.ops.devices import Capability, capability_of
 
 MIB = 2**20
 ATTENTION_OPS = ("attention", "masked_attention")
-OPS = (*ATTENTION_OPS, "experts", "loss", "update")
+OPS = (*ATTENTION_OPS, "delta_rule", "experts", "loss", "update")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Backend:
     suits: Callable[[Target], bool]
     """Whether `auto` may choose it. The config can name any backend."""
     is_reference: bool = False
-    """It is plain PyTorch, and far too slow to train with."""
+    """It is plain PyTorch, and far slower than a GPU's kernels."""
     can_compile: bool = False
     """torch.compile can fuse its pointwise work."""
     has_lora_and_8_bits: bool = False
@@ -121,6 +122,15 @@ _GROUPED_TRITON = Backend(
 BACKENDS = (
     *_ATTENTION,
     *(replace(each, op="masked_attention") for each in _ATTENTION if each.name != "cudnn"),
+    # It multiplies fp32 as TF32, and picks its tiles by timing.
+    Backend(
+        "delta_rule",
+        "fla",
+        lambda on: on.has_flash_attention and fla.is_installed(),
+        needs_triton=True,
+        is_deterministic=False,
+    ),
+    Backend("delta_rule", "torch", _always, is_reference=True),
     replace(_GROUPED_TRITON, suits=lambda on: on.has_native_grouped_mm),
     replace(_GROUPED_MM, suits=lambda on: on.has_native_grouped_mm),
     Backend("experts", "triton", lambda on: on.is_gpu, needs_triton=True, could_win=_always),
@@ -164,6 +174,7 @@ class Kernels:
     update: str = "torch"
     masked_attention: str = ""
     """For layers with a window or with documents. If it is empty, they use `attention`."""
+    delta_rule: str = "torch"
     experts_compiler: str = ""
     """The torch.compile backend that fuses the experts' pointwise work, if any."""
     loss_compiler: str = ""

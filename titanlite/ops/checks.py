@@ -20,6 +20,7 @@ from titanlite.ops.adam import AdamStep, Moments, Trained, adam_update
 from titanlite.ops.attention.causal import attention, reference_attention
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
+from titanlite.ops.delta_rule.gated import FORGET, delta_rule, token_by_token
 from titanlite.ops.experts.grouped import sort_pairs
 from titanlite.ops.experts.routed import ExpertWeights, reference_experts, routed_experts
 from titanlite.ops.experts.routing import choose_experts
@@ -48,6 +49,11 @@ class Sizes:
     v_width: int = 64
     v_stride: int = 0
     """If set, the values are a slice of heads of this width."""
+    linear_heads: tuple[int, int] = (2, 4)
+    """The delta rule's key heads and value heads, on one rank."""
+    linear_widths: tuple[int, int] = (64, 64)
+    linear_tokens: int = 150
+    """fla tunes its tiles in its first call, so that call's row should be as long as a job's."""
     experts: int = 24
     choice: tuple[int, int, int, int] = (4, 4, 2, 2)
     """The arguments of `choose_experts`, from top-k on."""
@@ -86,6 +92,7 @@ class Checker:
             "experts": self._experts,
             "attention": functools.partial(self._attention, masked=False),
             "masked_attention": functools.partial(self._attention, masked=True),
+            "delta_rule": self._delta_rule,
             "loss": self._loss,
             "update": self._update,
         }
@@ -258,6 +265,25 @@ class Checker:
                 if problem := case(mask, inputs):
                     return problem
         return None
+
+    def _delta_rule(self, kernels: Kernels) -> str | None:
+        """Kernels are held to the chunked form, and that form to the rule itself."""
+        (key_heads, heads), (key_width, width) = self.sizes.linear_heads, self.sizes.linear_widths
+        rows = 2, self.sizes.linear_tokens
+        q, k = (F.normalize(self.normal(*rows, key_heads, key_width), dim=-1) for _ in range(2))
+        inputs = {"q": q, "k": k, "v": self.normal(*rows, heads, width)}
+        # Some heads remember for many chunks, and documents start at any place in a chunk.
+        rates = torch.logspace(-3, 0, heads, device=self.device)
+        g = torch.where(self.uniform(*rows, 1) < 0.01, FORGET, -self.uniform(*rows, heads) * rates)
+        inputs |= {"g": g, "beta": self.uniform(*rows, heads)}
+
+        def plain(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+            if kernels.delta_rule == "torch":
+                return token_by_token(q, k, v, g, beta)[0]
+            return delta_rule(q, k, v, g, beta, "torch")
+
+        fast = functools.partial(delta_rule, backend=kernels.delta_rule)
+        return self._compare(fast, plain, inputs)
 
     def _loss(self, kernels: Kernels) -> str | None:
         vocab, dim, rows = self.sizes.vocab_size, 64, 48

@@ -30,3 +30,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     # Elsewhere PyTorch's norm would also keep its fp32 intermediates for backward.
     return _RmsNorm.apply(x, weight, eps)
+
+
+def zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Scale by `1 + weight`. That sum is fp32, because bf16 would round a small weight away."""
+    gain = 1 + weight.float()
+    if torch.compiler.is_compiling():
+        return F.rms_norm(x.float(), x.shape[-1:], gain, eps).to(x.dtype)
+    return _RmsNorm.apply(x, gain, eps)
+
+
+def l2_norm(x: Tensor, length: float, eps: float) -> Tensor:
+    """Scale the last dimension to that length. `eps` is added to its sum of squares."""
+    width = x.shape[-1]
+    return rms_norm(x, x.new_full((width,), length / width**0.5), eps / width)

@@ -1,10 +1,11 @@
 """Context parallelism: each rank holds a run of every row's tokens.
 
-For attention alone, the ranks trade that for a share of the heads over whole rows (as in
+Only where tokens meet, the ranks trade that for a share of the heads over whole rows (as in
 DeepSpeed-Ulysses). Every rank then has the same causal work, and windows, sinks and document masks
 need no second implementation.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -25,6 +26,9 @@ SEQUENCE, HEADS = 1, 2
 def apply_context_parallel(model: Decoder, group: Group) -> None:
     for block in model.blocks.values():
         mixer = block.attention
+        if method := sharding_of(type(mixer)).by_heads:
+            wrap(mixer, functools.partial(_on_whole_rows, group), method)
+            continue
         attends = [module for module in mixer.modules() if isinstance(module, CausalAttention)]
         if not attends:
             raise UserError(
@@ -58,6 +62,19 @@ def ulysses_attention(
     q = swap(q, group, split=HEADS, join=SEQUENCE)
     sinks = None if sinks is None else sinks.chunk(group.size)[group.rank]
     return swap(attend(q, k, v, context, sinks), group, split=SEQUENCE, join=HEADS)
+
+
+def _on_whole_rows(
+    group: Group,
+    mix: Callable[..., Tensor],
+    inputs: tuple[Tensor, ...],
+    weights: tuple[Tensor, ...],
+    context: ForwardContext,
+) -> Tensor:
+    inputs = tuple(swap(each, group, split=HEADS, join=SEQUENCE) for each in inputs)
+    weights = tuple(each.chunk(group.size)[group.rank] for each in weights)
+    out = mix(inputs, weights, dataclasses.replace(context, positions=context.row_positions))
+    return swap(out, group, split=SEQUENCE, join=HEADS)
 
 
 def _traded_results(

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from titanlite import plugins
 from titanlite.config.schema import Config, Parallelism
 from titanlite.errors import UserError
-from titanlite.nn.block import part_classes
+from titanlite.nn.block import mixer_class, part_classes
 from titanlite.nn.block_config import block_configs
 from titanlite.nn.config import ModelConfig
+from titanlite.nn.mixer import Heads
 from titanlite.nn.sharding import sharding_of
 
 KEYS = {
@@ -109,7 +110,8 @@ def plan_layout(config: Config, model: ModelConfig, ranks: int) -> Layout:
             f"{layout.ranks} ranks, and there are {ranks}. Change NGPU, or the layout."
         )
     else:
-        fault = next(_faults(layout, model, seq_lens, _undeclared(config, model)), "")
+        undeclared, mixers = _undeclared(config, model), _heads_to_split(model)
+        fault = next(_faults(layout, model, seq_lens, undeclared, mixers), "")
     if fault:
         working = [each for each in possible_layouts(config, model, ranks) if _runs(config, each)]
         if (
@@ -144,8 +146,8 @@ def _interleaves(config: Parallelism) -> bool | None:
 
 
 def possible_layouts(config: Config, model: ModelConfig, ranks: int) -> Iterator[Layout]:
-    undeclared = _undeclared(config, model)
-    heads = divisors(math.gcd(ranks, model.n_heads))
+    undeclared, mixers = _undeclared(config, model), _heads_to_split(model)
+    heads = divisors(math.gcd(ranks, *(count for _, (count, _) in mixers)))
     experts = divisors(math.gcd(ranks, model.num_experts)) if model.moe_layers else [1]
     for pipeline, tensor, context in itertools.product(divisors(ranks), heads, heads):
         data, rest = divmod(ranks, pipeline * tensor * context)
@@ -154,7 +156,7 @@ def possible_layouts(config: Config, model: ModelConfig, ranks: int) -> Iterator
                 return
             stages = _stages(config.parallelism, model, pipeline)
             layout = Layout(replicate, data // replicate, expert, tensor, context, pipeline, stages)
-            if not any(_faults(layout, model, _seq_lens(config), undeclared)):
+            if not any(_faults(layout, model, _seq_lens(config), undeclared, mixers)):
                 yield layout
 
 
@@ -207,8 +209,17 @@ def _undeclared(config: Config, model: ModelConfig) -> dict[str, str]:
     }
 
 
+def _heads_to_split(model: ModelConfig) -> list[Heads]:
+    mixers = (block.mixer for block in block_configs(model))
+    return list(dict.fromkeys(mixer_class(mixer).heads_to_split(mixer) for mixer in mixers))
+
+
 def _faults(
-    layout: Layout, model: ModelConfig, seq_lens: dict[str, int], undeclared: dict[str, str]
+    layout: Layout,
+    model: ModelConfig,
+    seq_lens: dict[str, int],
+    undeclared: dict[str, str],
+    mixers: list[Heads],
 ) -> Iterator[str]:
     for kind, part in undeclared.items():
         if (degree := getattr(layout, kind)) > 1:
@@ -216,7 +227,6 @@ def _faults(
                 f"parallelism.{KEYS[kind]} = {degree}, but {part} does not declare {kind} "
                 "parallelism. docs/extending.md shows how it can."
             )
-    shared = model.num_shared_experts * model.moe_inter_dim
     must_divide = [
         ("expert", layout.expert, model.num_experts, "the model's {} experts"),
         (
@@ -225,14 +235,17 @@ def _faults(
             layout.shard * layout.sequence,
             "the {} ranks that share a copy of a layer",
         ),
-        ("tensor", layout.tensor, model.kv_heads, "the model's {} key-value heads"),
+        *(("tensor", layout.tensor, n, f"the model's {{}} {name}") for (n, name), _ in mixers),
         (
             "tensor",
             layout.tensor,
-            math.gcd(model.hidden_dim, shared),
+            math.gcd(model.hidden_dim, model.shared_width),
             "the feed-forwards' widths (multiples of {})",
         ),
-        ("context", layout.context, model.n_heads // layout.tensor, "the {} heads on each rank"),
+        *(
+            ("context", layout.context, n // layout.tensor, f"the {{}} {name} on each rank")
+            for _, (n, name) in mixers
+        ),
         *(("context", layout.context, n, f"{key} = {{}}") for key, n in seq_lens.items()),
         *(
             ("tensor", layout.tensor, n // layout.context, f"the {{}} tokens of {key} on each rank")

@@ -19,11 +19,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from titanlite.errors import UserError
-from titanlite.nn.attention import GroupedQueryAttention
 from titanlite.nn.context import ATTENTION_PEAK, ForwardContext, Outputs
 from titanlite.nn.decoder import Decoder
 from titanlite.nn.feed_forward import FeedForward
-from titanlite.nn.latent_attention import LatentAttention
+from titanlite.nn.layers import AllHeadsRmsNorm
 from titanlite.nn.projections import is_plain
 from titanlite.nn.sharding import sharding_of
 from titanlite.parallel.collectives import Group, gather_sequence, scatter_sequence
@@ -31,9 +30,6 @@ from titanlite.parallel.mesh import World
 from titanlite.parallel.overlapped_linear import gather_and_project, project_and_scatter
 from titanlite.parallel.shards import distribute, local
 from titanlite.transforms.wrap import wrap
-
-# These read their input only through `self.project`, and end with their last linear layer.
-OVERLAPPING = (GroupedQueryAttention, LatentAttention, FeedForward)
 
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, adds_in_rank_order: bool) -> list[bool]:
@@ -55,6 +51,9 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
         if name in sharding.by_output:
             _check_divides(part, name, len(child.weight), group)
             distribute(child, mesh, Shard(0), "weight", "bias", "weight_lora_b")
+        elif isinstance(child, AllHeadsRmsNorm):
+            distribute(child, mesh, Shard(0), "weight")
+            wrap(child, functools.partial(_mean_over_ranks, group), "mean_square")
     last = part.get_submodule(sharding.by_input)
     distribute(last, mesh, Shard(1), "weight", "weight_lora_a")
     # Its bias is added once, after the ranks' results are summed. `LocalWeights` holds it back.
@@ -64,7 +63,7 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
         *(getattr(part, name, None) for name in getattr(part, "projections", ())),
     ]
     are_plain_and_trained = all(is_plain(layer) and layer.weight.requires_grad for layer in layers)
-    if type(part) in OVERLAPPING and are_plain_and_trained and not group.adds_in_rank_order:
+    if sharding.overlaps and are_plain_and_trained and not group.adds_in_rank_order:
         wrap(part, functools.partial(_gather_and_project, group), "project")
         wrap(last, functools.partial(_project_and_scatter, last, group))
         if type(part) is FeedForward:
@@ -73,6 +72,10 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
     part.gather_tokens = functools.partial(gather_sequence, group=group)
     wrap(part, functools.partial(_sequence_parallel, part, last, group))
     return False
+
+
+def _mean_over_ranks(group: Group, mean: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return gather_sequence(mean(x)[:, None], group).mean(1)
 
 
 def _gather_and_project(

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from titanlite import torch_private
+from titanlite.ops.delta_rule.gated import forward_flops
 from titanlite.ops.experts.stages import Saved
 from titanlite.parallel.experts.operators import held_by
 
@@ -56,6 +57,9 @@ def flops(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pairs: int)
         if name == "trip_backward":
             matmuls = _in_backward(trip.task.wanted) + 2 * trip.repeats_projection
         return _experts(args[2][1], matmuls, pairs, trip.task.options.recipe)
+    if name.startswith("delta_rule_"):
+        passes, (_, k, v, *_) = (1, args) if name.endswith("forward") else (2, args[1])
+        return {FLOPS: passes * forward_flops(v.shape[:3].numel(), k.shape[-1], v.shape[-1])}
     if not name.startswith(("_scaled_dot_product", "attention_", "experts_")):
         return {}
     names = (argument.name for argument in torch_private.schema_of(func).arguments)

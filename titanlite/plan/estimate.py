@@ -11,6 +11,7 @@ import torch
 from titanlite.config.schema import Config
 from titanlite.errors import gist
 from titanlite.ops.backends import ATTENTION_OPS, OPS, needs_triton
+from titanlite.output import say_once
 from titanlite.parallel.layout import Batching, Layout
 from titanlite.plan.cards import Card
 from titanlite.plan.counts import FLOPS, FLOPS_8, OVERLAPPED_TENSOR, Transfer
@@ -21,7 +22,7 @@ from titanlite.runtime.device import GIB
 from titanlite.torch_private import is_compile_error
 from titanlite.train.graph_obstacle import graph_obstacle
 from titanlite.train.job import Job, resolve_job
-from titanlite.train.kernels import compiled_parts, ops_of
+from titanlite.train.kernels import compiled_parts, ops_of, slow_delta_rule_warning
 from titanlite.train.model_setup import pipeline_cuts
 
 log = logging.getLogger(__name__)
@@ -226,10 +227,14 @@ def _estimate_phase(job: Job, card: Card, traces: Traces) -> Plan:
 
 def _with_installed_kernels(job: Job) -> Job:
     kernels = job.kernels
+    if warning := slow_delta_rule_warning(job.config, job.model, job.target):
+        say_once(f"note: {warning}")
     uses_triton = any(needs_triton(op, getattr(kernels, op)) for op in OPS)
     if uses_triton and not importlib.util.find_spec("triton"):
         log.warning("Triton is not installed, so PyTorch's kernels are planned. They need more.")
-        kernels = replace(kernels, experts="grouped_mm", loss="torch", update="torch")
+        kernels = replace(
+            kernels, experts="grouped_mm", loss="torch", update="torch", delta_rule="torch"
+        )
         for op in ATTENTION_OPS:
             kernels = kernels.using(op, "flash") if getattr(kernels, op) == "triton" else kernels
         return job.with_kernels(kernels)

@@ -13,6 +13,8 @@ from titanlite import torch_private
 from titanlite.ops import compiler, matmul
 from titanlite.ops.attention import cudnn, flash_release
 from titanlite.ops.backends import Target
+from titanlite.ops.delta_rule import fla
+from titanlite.ops.delta_rule.gated import forward_outputs
 from titanlite.ops.triton import launch
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.mesh import World
@@ -54,6 +56,7 @@ def fake_kernels(target: Target) -> Iterator[None]:
 
     with (
         mock.patch.multiple(cudnn, forward=cudnn_forward, backward=cudnn_backward),
+        mock.patch.multiple(fla, forward=_fla_forward, backward=_fla_backward),
         mock.patch.object(flash_release, "activate", lambda _: None),
         mock.patch.object(matmul, "needs_upcast", needs_upcast),
         # The model of the compiler's fusions knows only fixed sizes.
@@ -61,3 +64,23 @@ def fake_kernels(target: Target) -> Iterator[None]:
         mock.patch.object(launch, "run", lambda *_: None),
     ):
         yield
+
+
+def _fla_workspace(k: Tensor, v: Tensor, keys: int, values: int, states: int) -> Tensor:
+    """Allocate so many keys and values for each token and value head, and states for each chunk."""
+    key, value = k.shape[-1], v.shape[-1]
+    return v.new_empty(
+        *v.shape[:3], keys * key + values * value + states * key * value // fla.CHUNK
+    )
+
+
+def _fla_forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
+    _held = _fla_workspace(k, v, keys=1, values=2, states=1)
+    return forward_outputs(q, k, v, g, beta, "fla")
+
+
+def _fla_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, sums: Tensor, inverses: Tensor
+) -> list[Tensor]:
+    _held = _fla_workspace(k, v, keys=3, values=3, states=2)
+    return [each.new_empty(each.shape) for each in (q, k, v, sums, beta)]

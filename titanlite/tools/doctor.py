@@ -25,6 +25,7 @@ from titanlite.ops.backends import (
     triton_obstacle,
 )
 from titanlite.ops.checks import Checker, Sizes
+from titanlite.ops.delta_rule import fla
 from titanlite.ops.devices import capability_of
 from titanlite.ops.quant.formats import native_recipes
 from titanlite.parallel.layout import Layout
@@ -93,6 +94,8 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
         for name in dict.fromkeys([*candidates(op, target), *of_triton, *plain]):
             kernels = pytorch_kernels(device, dtype).using(op, name)
             obstacle = triton_obstacle(device) if name in of_triton else None
+            if name == "fla" and name not in candidates(op, target):
+                obstacle = f"needs bfloat16 on a GPU, and {fla.INSTALL}"
             if obstacle:
                 yield f"{op}: {name}", obstacle
             else:

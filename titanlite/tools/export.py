@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from titanlite.checkpoint.adapted import Adapted, write_peft
+from titanlite.checkpoint.adapted import Adapted
 from titanlite.checkpoint.export import export, new_folder
+from titanlite.checkpoint.peft import write_peft
 from titanlite.data.tokenizer import load_tokenizer
 from titanlite.errors import UserError
 from titanlite.tools.model import open_source

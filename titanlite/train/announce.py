@@ -35,7 +35,7 @@ def warn_of_idle_settings(job: Job) -> None:
     if config.moe.aux_loss_scope != "sequence":  # Whether that counts depends on the flavor.
         config = keys.updated(config, {"moe.aux_loss_coeff": job.config.moe.aux_loss_coeff})
     layers = model.n_blocks, len(model.moe_layers), model.mtp_layers
-    if idle := rules.idle_keys(config, *layers, on_gpu, job.layout.ranks):
+    if idle := rules.idle_keys(config, *layers, ops_of(job.model), on_gpu, job.layout.ranks):
         log.warning("These settings do nothing in this job: %s.", "; ".join(idle))
     if replaced := rules.keys_of_replaced_parts(config):
         log.warning("These settings count only if a plug-in reads them: %s.", ", ".join(replaced))

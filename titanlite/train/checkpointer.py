@@ -18,7 +18,7 @@ from titanlite.checkpoint.export import export, hf_config
 from titanlite.checkpoint.find import open_model
 from titanlite.checkpoint.shard_writer import ShardWriter
 from titanlite.checkpoint.stateful import Stateful, split
-from titanlite.checkpoint.weights import BALANCING_BIAS
+from titanlite.checkpoint.weights import BALANCING_BIAS, IS_BUILT_IN
 from titanlite.config.render import to_toml
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.data.tokenizer_json import hugging_face_files
@@ -188,6 +188,7 @@ class Checkpointer:
         state = {
             "format_version": store.FORMAT_VERSION,
             "family": job.family.name,
+            IS_BUILT_IN: not job.family.is_registered,
             "shape": job.model.model_dump(),
             "model_only": model_only,
             "plugins": plugin_records(job),

@@ -12,7 +12,7 @@ import torch
 from titanlite import plugins
 from titanlite.checkpoint import store
 from titanlite.config import keys
-from titanlite.config.schema import Config
+from titanlite.config.schema import AUTO_FAMILY, Config
 from titanlite.data.timeline import Past
 from titanlite.errors import UserError
 from titanlite.metrics.records import run_folder
@@ -209,6 +209,8 @@ def _complete(
         "training.global_batch_size": rows,
         "training.mixed_precision_param": dtype,
     }
+    if requested.model.name.lower() == AUTO_FAMILY:
+        defaults["model.name"] = family.name
     if requested.debug.layout_invariant:
         defaults["compile.enable"] = False
     elif requested.compile.enable is None:

@@ -25,14 +25,22 @@ from titanlite.parallel.mesh import World
 from titanlite.runtime.device import device_name
 from titanlite.train.job import Job
 from titanlite.train.kernel_timing import Times, fastest_first, measured_times
-from titanlite.train.kernels import in_order_of_preference, key_of, named_backend, ops_of
+from titanlite.train.kernels import (
+    in_order_of_preference,
+    key_of,
+    named_backend,
+    ops_of,
+    slow_delta_rule_warning,
+)
 from titanlite.transforms.quantize import recipes
 
 log = logging.getLogger(__name__)
 
 CHECKED_Z_COEFF = 0.05
 """A job's own is too small for a mistake to show."""
-TIMED_OPS = (*ATTENTION_OPS, "experts")
+UNCHECKED = (("update", "torch"), ("delta_rule", "torch"))
+"""These are the references of their ops."""
+KEPT_OPS = (*ATTENTION_OPS, "delta_rule", "experts")
 """The other ops' backends follow from the config."""
 
 
@@ -79,7 +87,7 @@ def with_chosen_kernels(job: Job, world: World, earlier: Mapping[str, Any] | Non
 
 def choice_record(job: Job, world: World) -> dict[str, Any]:
     """Return what a checkpoint says of the choice."""
-    chosen = {op: getattr(job.kernels, op) for op in ops_of(job.model) if op in TIMED_OPS}
+    chosen = {op: getattr(job.kernels, op) for op in ops_of(job.model) if op in KEPT_OPS}
     return {"device": _first_device(world), "backends": chosen}
 
 
@@ -122,7 +130,7 @@ def _on_every_rank(op: str, job: Job, world: World) -> tuple[list[str], list[str
 
 
 def _sizes(job: Job) -> Sizes:
-    model = job.model
+    model, linear, share = job.model, job.model.linear_sizes, job.layout.sequence
     return Sizes(
         z_coeff=CHECKED_Z_COEFF if job.config.training.z_loss_coeff else 0.0,
         dim=model.dim,
@@ -133,6 +141,9 @@ def _sizes(job: Job) -> Sizes:
         qk_width=model.qk_width,
         v_width=model.v_width,
         v_stride=model.v_stride,
+        linear_heads=(linear.key_heads // share, linear.value_heads // share),
+        linear_widths=(linear.key_dim, linear.value_dim),
+        linear_tokens=min(job.seq_len, 2048),
         experts=model.num_experts,
         choice=(model.top_k, model.num_expert_groups, model.num_limited_groups, model.group_top),
     )
@@ -177,7 +188,7 @@ def _first_that_passes(
     for index, (name, kernels) in enumerate(attempts):
         # On a CPU, PyTorch's paths are the very ones that the tests run.
         is_pytorch_on_cpu = world.device.type != "cuda" and not needs_triton(op, name)
-        if is_pytorch_on_cpu or name == "reference" or (op, name) == ("update", "torch"):
+        if is_pytorch_on_cpu or name == "reference" or (op, name) in UNCHECKED:
             return kernels
         obstacle = triton_obstacle(world.device) if needs_triton(op, name) else None
         # Every rank hears of every failure, so that all of them fall back together.
@@ -206,6 +217,8 @@ def _warn_of_slow_kernels(
 ) -> None:
     if kernels.attention == "matmul" and config.kernels.attention == "auto":
         log.warning("Flash attention has no float32, so attention runs as plain matmuls, slowly.")
+    if warning := slow_delta_rule_warning(config, model, target):
+        log.warning("%s", warning)
     is_grouped = kernels.experts in ("grouped_triton", "grouped_mm")
     if model.moe_layers and is_grouped and not target.has_native_grouped_mm:
         log.warning(

@@ -5,10 +5,13 @@ import dataclasses
 from titanlite import plugins
 from titanlite.config.schema import Config
 from titanlite.errors import UserError
+from titanlite.nn.block import mixer_class
+from titanlite.nn.block_config import block_configs
 from titanlite.nn.config import ModelConfig
 from titanlite.ops import backends
 from titanlite.ops.attention.causal import has_widths
 from titanlite.ops.backends import ATTENTION_OPS, Kernels, Target
+from titanlite.ops.delta_rule import fla
 from titanlite.parallel.layout import Layout
 from titanlite.transforms.lora import adapts_experts
 from titanlite.transforms.quantize import recipes
@@ -21,11 +24,16 @@ ATTENTION_NEEDS = {
 }
 
 
+SLOW_DELTA_RULE = "XX"
+
+
 def ops_of(model: ModelConfig) -> list[str]:
-    is_masked = [model.mask_documents or model.window(i) > 0 for i in range(model.n_layers)]
+    mixers = [(mixer_class(block.mixer).op, block.mixer.window) for block in block_configs(model)]
+    is_masked = [model.mask_documents or window > 0 for op, window in mixers if op == "attention"]
     is_used = {
         "attention": not all(is_masked),
         "masked_attention": any(is_masked),
+        "delta_rule": any(op == "delta_rule" for op, _ in mixers),
         "experts": bool(model.moe_layers),
     }
     return [op for op in backends.OPS if is_used.get(op, True)]
@@ -74,6 +82,10 @@ def in_order_of_preference(
     if op in ATTENTION_OPS:
         _check_named_attention(config, model, target)
         names = [name for name in names if has_widths(name, model.qk_width, model.v_width)]
+    if named == "fla" and (obstacle := why_not_fla(config, target)):
+        raise UserError(
+            f'kernels.delta_rule = "fla" cannot be used: {obstacle}. Or set it to "auto".'
+        )
     if config.debug.deterministic:
         names = [name for name in names if backends.backend(op, name).is_deterministic]
         # Its results then depend neither on what else is installed nor on a table of tiles.
@@ -109,6 +121,29 @@ def _check_named_attention(config: Config, model: ModelConfig, target: Target) -
     else:
         return
     raise UserError(f'kernels.attention = "{named}" {problem}. Set it to "auto".')
+
+
+def why_not_fla(config: Config, target: Target) -> str | None:
+    if not target.has_flash_attention:
+        return "its kernels need bfloat16 on a GPU"
+    if config.debug.deterministic:
+        return "its kernels are tuned by timing, and debug.deterministic is set"
+    if not fla.is_installed():
+        return f"flash-linear-attention is not installed. Run {fla.INSTALL}"
+    return None
+
+
+def slow_delta_rule_warning(config: Config, model: ModelConfig, target: Target) -> str | None:
+    """Say why a GPU job's Gated DeltaNet falls to PyTorch, and what that costs."""
+    is_open = (
+        target.is_gpu and config.kernels.delta_rule == "auto" and "delta_rule" in ops_of(model)
+    )
+    if not (is_open and (obstacle := why_not_fla(config, target))):
+        return None
+    return (
+        f"Gated DeltaNet runs as plain PyTorch in float32, with {SLOW_DELTA_RULE} of "
+        f"flash-linear-attention's kernels, because {obstacle.replace('its', 'those', 1)}."
+    )
 
 
 def why_gradients_are_wide(

@@ -75,6 +75,7 @@ def inputs(state: TrainState, part: Microbatch, batch: Batch, number: int = 0) -
     context = ForwardContext(
         kernels=kernels,
         positions=world.own_positions(positions),
+        row_positions=positions if world.layout.context > 1 else None,
         documents=documents,
         # Sums are weighted by the whole step's size, so no way of splitting it changes the gradient.
         token_weight=1 / batch.tokens,

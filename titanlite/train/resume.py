@@ -339,7 +339,14 @@ class ResumePlan:
 
     def _check_model(self, weights: WeightSource) -> None:
         differences = weights.config.differences(self.job.model)
-        if self.resumed is None:
+        if self.resumed:
+            weights.refuse_stand_in(self.job.family)
+        else:
+            if weights.was_registered and self.job.family.yields:
+                log.warning(
+                    f"{weights.path} was saved under a registered family {weights.family_name!r}. "
+                    f"This run takes its weights into the built-in {self.job.family.name}."
+                )
             differences.pop("mask_documents", None)
         changes = ", ".join(
             f"{name} was {old!r} and is {new!r}" for name, (old, new) in differences.items()

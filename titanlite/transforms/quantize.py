@@ -120,7 +120,7 @@ def _expert_fqns(config: Quantize, precision: Precision, names: list[str]) -> li
 def _why_not_linear(
     name: str, linear: Any, role: Role, precision: Precision, filters: list[str]
 ) -> str | None:
-    if role is not Role.MATRIX:
+    if role is not Role.MATRIX or getattr(linear, "keeps_precision", False):
         return TOO_SENSITIVE
     if not precision.recipe:
         return "no converter covers them"

@@ -72,7 +72,8 @@ def _chooses_experts(op: Any, args: tuple[Any, ...]) -> bool:
 
 def _is_attention(op: Any, args: tuple[Any, ...]) -> bool:
     if op not in torch_private.SDPA_OPS:
-        return op is torch.ops.titanlite.attention_forward.default
+        ours = torch.ops.titanlite
+        return op in (ours.attention_forward.default, ours.delta_rule_forward.default)
     # With dropout it must run again, or later operators would draw other numbers than in forward.
     names = (argument.name for argument in torch_private.schema_of(op).arguments)
     return not dict(zip(names, args, strict=False)).get("dropout_p")

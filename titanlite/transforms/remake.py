@@ -17,8 +17,6 @@ from torch.utils.checkpoint import checkpoint
 
 from titanlite import torch_private
 from titanlite.nn.block import Block
-from titanlite.nn.feed_forward import FeedForward
-from titanlite.nn.latent_attention import LatentAttention
 from titanlite.ops.devices import is_recording_graph
 from titanlite.transforms.wrap import wrap
 
@@ -40,10 +38,8 @@ def _cheap_steps(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     if isinstance(module, Block):
         yield module.attention_norm, "forward"
         yield module.ffn_norm, "forward"
-    if isinstance(module, FeedForward):
-        yield module, "activation"
-    if isinstance(module, LatentAttention):
-        yield module, "expand"
+    for method in getattr(module, "cheap_steps", ()):
+        yield module, method
     if hasattr(module, "gather_tokens"):  # Tensor parallelism adds this step.
         yield module, "gather_tokens"
 

@@ -18,8 +18,10 @@ from titanlite.ops.attention import cudnn, flash, flash_release
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.backends import Kernels
 
-WIDEST_FLASH_HEAD = 192
-"""FlashAttention-2 has a backward for heads up to this width on every card."""
+
+def fits_flash(width: int) -> bool:
+    """Whether FlashAttention-2 has a backward for such heads on every card."""
+    return width <= 192 or 224 < width <= 256
 
 
 def attention(
@@ -74,7 +76,7 @@ def _is_left_to_pytorch(
 ) -> bool:
     """On a GPU PyTorch may pick cuDNN, so it is asked only for heads that ours cannot take."""
     plain = sinks is None and not window and documents is None
-    is_too_wide = backend != "matmul" and q.shape[-1] > WIDEST_FLASH_HEAD
+    is_too_wide = backend != "matmul" and not fits_flash(q.shape[-1])
     return plain and q.shape[-1] == v.shape[-1] and (backend == "cpu_flash" or is_too_wide)
 
 

@@ -14,6 +14,7 @@ from filelock import FileLock
 from torch._inductor.constant_folding import ConstantFolder
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from triton.runtime.autotuner import Autotuner
 
 
 class _OnTheCpu(TorchFunctionMode):
@@ -46,4 +47,20 @@ def taking_turns() -> Iterator[None]:
             return compile_kernel(source, *args, **kwargs)
 
     with mock.patch.object(triton, "compile", compile_in_turn):
+        yield
+
+
+@contextlib.contextmanager
+def tuning_nothing() -> Iterator[None]:
+    """Timing means nothing here, so a kernel that would tune its tiles takes the first that fit."""
+
+    def run_first(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        *earlier, last = tuner.prune_configs(kwargs)
+        for config in earlier:
+            with contextlib.suppress(triton.OutOfResources):
+                return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        return tuner.fn.run(*args, **kwargs, **last.all_kwargs())
+
+    with mock.patch.object(Autotuner, "run", run_first):
         yield

@@ -22,7 +22,7 @@ from tests.dry_gpu import trace
 from tests.dry_gpu.kernels import Observer, TritonLaunch, observing, tensors_in
 
 GIB = 2**30
-MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 MATMULS |= {"_grouped_mm", "_scaled_mm", "_scaled_grouped_mm"}
 FREE = {"empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "resize_"}
 FREE |= {"_unsafe_view", "record_stream", "set_", "detach", "_reinterpret_tensor"}

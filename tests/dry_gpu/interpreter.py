@@ -5,6 +5,7 @@ is given fp32 for arithmetic on bf16, and PyTorch's rounding. Its names are priv
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -120,6 +121,11 @@ def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
 
 
 _core = tl.core
+# The interpreter multiplies in fp32, whichever of these a kernel names.
+_ANY_PRECISION = dataclasses.replace(
+    interpreter.interpreter_builder.options,
+    allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
+)
 
 
 def _sees_all_of_the_language() -> None:
@@ -133,6 +139,7 @@ def _interpreting() -> Iterator[None]:
         (interpreter, "_patch_lang_tensor", _patch_tensor_with_index),
         (tl.range, "__iter__", _iterate),
         (InterpreterBuilder, "create_dot", _wide_dot),
+        (interpreter.interpreter_builder, "options", _ANY_PRECISION),
         (InterpreterBuilder, "cast_impl", _rounding_cast),
         (InterpreterBuilder, "binary_op", _widening(InterpreterBuilder.binary_op)),
         (InterpreterBuilder, "unary_op", _widening(InterpreterBuilder.unary_op)),
@@ -145,9 +152,17 @@ def _interpreting() -> Iterator[None]:
         yield
 
 
+def _range_of_tensors(*bounds: Any) -> Iterator[Any]:
+    """Compiled, a loop's index is a tensor, and flash-linear-attention calls its methods."""
+    for index in range(*bounds):
+        yield tl.tensor(TensorHandle(np.array([index], np.int32), tl.int32), tl.int32)
+
+
 def run(launch: TritonLaunch) -> None:
     """The launch's tensors must be on the CPU."""
-    with _interpreting():
+    module = launch.function.__module__
+    loops = mock.patch(f"{module}.range", _range_of_tensors, create=True)
+    with _interpreting(), loops if module.startswith("fla.") else contextlib.nullcontext():
         _interpreted(launch.function)[launch.grid](**launch.arguments)
 
 

@@ -18,7 +18,7 @@ from tests.dry_gpu import interpreter
 from tests.dry_gpu.cuda_operators import WRITTEN_OUT
 from tests.dry_gpu.kernels import Observer, TritonLaunch, observing, written_by
 
-MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 SIZED_BY_VALUES = {"nonzero", "_unique2", "unique_consecutive", "masked_select", "bincount"}
 NO_VALUES = {"empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "resize_"}
 NO_VALUES |= {"record_stream", "set_", "_unsafe_view", "_local_scalar_dense", "is_pinned"}

@@ -16,6 +16,7 @@ from titanlite.models import resolve
 pytestmark = [pytest.mark.dry_gpu, pytest.mark.full_size]
 
 GIB = 2**30
+OPEN_MODELS = ["olmoe_1b_7b", "moonlight_16b", "qwen3_30b_a3b", "qwen3_5_35b_a3b"]
 LOCAL_TEXT = ["--training.dataset=python_stdlib", "--model.hf_assets_path=bytes"]
 
 
@@ -23,7 +24,7 @@ def path_of(name):
     return ROOT / f"train_configs/{name}.toml"
 
 
-@pytest.mark.parametrize("name", EIGHT_CARDS)
+@pytest.mark.parametrize("name", [*EIGHT_CARDS, *OPEN_MODELS])
 def test_a_shipped_job_trains_on_eight_cards_as_tuned_and_as_planned(name, tmp_path):
     # The last step would save hundreds of gigabytes of zeros.
     short = ["--training.steps=4", "--checkpoint.no-enable", "--checkpoint.async_mode=disabled"]

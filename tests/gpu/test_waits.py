@@ -42,6 +42,18 @@ def test_each_family_waits_once(family, more):
     assert waits(second_step(flags(family, *more))) == 1
 
 
+@pytest.mark.parametrize(
+    ("backend", "ranks", "names"), [("fla", 1, ""), ("torch", 4, "tensor context expert op")]
+)
+def test_gated_delta_net_adds_no_wait(backend, ranks, names):
+    sizes = "--model.args.linear_key_dim=64", "--debug.no-deterministic"
+    lines = second_step(
+        [*words("qwen3_5", names), *sizes, f"--kernels.delta_rule={backend}"], ranks
+    )
+    assert any("chunk_gated_delta_rule" in line[-1] for line in lines) == (backend == "fla")
+    assert waits(lines) == 1
+
+
 def test_accumulating_with_weights_and_gradients_kept_gathers_and_reduces_once():
     def calls(*more):
         config = load_config(None, flags("gpt_oss", "--debug.no-deterministic", *more))

@@ -62,3 +62,25 @@ def test_the_convolution_is_pytorchs_on_each_document(taps):
     found = with_gradients(lambda x, weight: short_conv(x, weight, positions), inputs)
     for ours, theirs in zip(found, with_gradients(plain, inputs), strict=True):
         assert relative_gap(ours, theirs) < 1e-5
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["fla", "torch"])
+def test_on_a_card_it_is_the_rule_and_no_state_crosses_a_documents_start(backend):
+    if backend == "fla":
+        pytest.importorskip("fla")
+    torch.manual_seed(0)
+    q, k = (F.normalize(torch.randn(1, 150, 1, 64), dim=-1).bfloat16() for _ in range(2))
+    v, g = torch.randn(1, 150, 2, 64).bfloat16(), -0.02 * torch.rand(1, 150, 2)
+    g[:, [0, 70, 71]] = FORGET
+    inputs = [q, k, v, g, torch.rand(1, 150, 2)]
+
+    def on_card(*tensors):
+        return delta_rule(*(each.cuda() for each in tensors), backend).float().cpu()
+
+    found = with_gradients(on_card, inputs)
+    wanted = with_gradients(lambda *each: token_by_token(*each)[0], [t.float() for t in inputs])
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert relative_gap(ours.float(), theirs) < 3e-2
+    v[:, :71] *= 1000
+    assert torch.equal(on_card(*inputs)[:, 71:], found[0][:, 71:])

@@ -42,6 +42,8 @@ def assert_fast_kernels(run, card):
     kernels = record(run)["kernels"]
     config, is_newest = load_config(run / "config.toml"), card in ("h100", "b200")
     outgrows_flash, ops = is_newest and not config.debug.deterministic, ops_of(resolve(config)[1])
+    outgrows_flash &= resolve(config)[1].qk_width <= 192
+    assert "delta_rule" not in ops or config.debug.deterministic or kernels["delta_rule"] == "fla"
     for op, best in (("attention", "cudnn"), ("masked_attention", "triton")):
         assert op not in ops or kernels[op] == (best if outgrows_flash else "flash")
     assert kernels["loss"] == ("torch" if kernels["loss_compiler"] else "triton")

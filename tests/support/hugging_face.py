@@ -83,7 +83,12 @@ _OWN |= {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _SHARED,
 }
-FAMILY_OF = {"llama": "llama3", "deepseek_v2": "deepseek_v3", "qwen3_moe": "qwen3"}
+FAMILY_OF = {
+    "llama": "llama3",
+    "deepseek_v2": "deepseek_v3",
+    "qwen3_moe": "qwen3",
+    "qwen3_5_text": "qwen3_5",
+}
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 

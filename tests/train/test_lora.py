@@ -235,7 +235,9 @@ def test_a_run_of_ours_can_be_the_base_in_8_bits_and_can_move(tmp_path):
     assert_close(load_model(run)(TOKENS), as_trained(run, moved, 4)(TOKENS), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "gpt_oss", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "model_type", ["deepseek_v2", "deepseek_v3", "gpt_oss", "qwen3_moe", "mixtral", "qwen3_next"]
+)
 def test_the_merged_export_and_the_peft_adapter_give_the_trained_logits(tmp_path, model_type):
     run, base = tmp_path / "run", tmp_path / "base"
     succeed(tuning(run, model_type))
@@ -250,7 +252,11 @@ def test_the_merged_export_and_the_peft_adapter_give_the_trained_logits(tmp_path
 
 @pytest.mark.parametrize(
     ("model_type", "targets"),
-    [("llama", "wq,layers.1.feed_forward"), ("qwen3_moe", "layers.1.moe")],
+    [
+        ("llama", "wq,layers.1.feed_forward"),
+        ("qwen3_moe", "layers.1.moe"),
+        ("qwen3_5_text", "in_v,in_q,in_a"),
+    ],
 )
 def test_eval_and_generate_take_the_run_the_merged_model_or_the_adapter(
     tmp_path, model_type, targets
@@ -288,13 +294,15 @@ def test_what_a_peft_adapter_cannot_hold_is_refused_and_can_be_merged(tmp_path, 
     ("options", "message"),
     [
         ({"use_rslora": True}, None),
+        ({}, None),
+        ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"use_dora": True}, "use_dora"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"modules_to_save": ["lm_head"]}, "not an adapter of a linear layer"),
     ],
 )
 def test_an_adapter_that_peft_wrote_is_read_or_refused(tmp_path, options, message):
-    random_model("llama").save_pretrained(tmp_path / "base")
+    random_model("llama" if options else "qwen3_5_text").save_pretrained(tmp_path / "base")
     config = peft.LoraConfig(
         r=4, target_modules="all-linear", **{"init_lora_weights": False} | options
     )

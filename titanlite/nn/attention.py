@@ -62,14 +62,8 @@ class GroupedQueryAttention(Mixer):
         by_input="wo",
         overlaps=True,
     )
-    handles = (
-        "attention_bias",
-        "qk_norm",
-        "sinks",
-        "sliding_window",
-        "mask_documents",
-        "attention_gate",
-    )
+    # Subclasses inherit this, and their own forward would not expect attention_gate's wider wq.
+    handles = ("attention_bias", "qk_norm", "sinks", "sliding_window", "mask_documents")
     projections = ("wq", "wk", "wv")
 
     def __init__(self, config: MixerConfig) -> None:

@@ -17,6 +17,7 @@ def turn_on() -> None:
 
     for_good.enter_context(compiling.folding_on_the_cpu())
     for_good.enter_context(compiling.taking_turns())
+    for_good.enter_context(compiling.tuning_nothing())
     if "DRY_GPU_VALUES" in os.environ:
         from tests.dry_gpu.values import computing
 

@@ -76,9 +76,7 @@ class _Chunks:
 
         self.scores = self.q @ self.k.mT * self.between
         self.overlaps = (self.k @ self.k.mT * self.between).tril(-1)
-        self.inverse = torch.linalg.solve_triangular(
-            self.beta * self.overlaps, _identity(CHUNK, g), upper=False, unitriangular=True
-        )
+        self.inverse = _invert(self.beta * self.overlaps)
         # The corrections are `written - erased @ S`.
         self.written = self.inverse @ (self.beta * self.v)
         self.erased = self.inverse @ (self.beta * self.since_start * self.k)
@@ -95,6 +93,16 @@ class _Chunks:
 
     def corrections(self, states: Tensor) -> Tensor:
         return self.written - self.erased @ states[:-1]
+
+
+def _invert(below: Tensor) -> Tensor:
+    """Return the inverse of I + `below`, by halves. Matmuls need no solver library on the card."""
+    half = below.shape[-1] // 2
+    if half == 1:
+        return _identity(2, below) - below
+    first, second = _invert(torch.stack([below[..., :half, :half], below[..., half:, half:]]))
+    corner = -(second @ below[..., half:, :half] @ first)
+    return torch.cat([F.pad(first, (0, half)), torch.cat([corner, second], -1)], -2)
 
 
 def _split(x: Tensor, heads: int) -> Tensor:

@@ -171,16 +171,17 @@ def test_llama_3s_file_is_known_by_its_ranks(tmp_path):
     assert (ours.bos, ours.eos, ours.vocab_size) == (128_000, 128_001, 128_256)
 
 
-def test_kimis_folder_works_as_it_is_and_its_python_is_not_run(tmp_path):
+@pytest.mark.parametrize("module", ["tokenization_kimi", "tokenization_moonshot"])
+def test_kimis_folder_works_as_it_is_and_its_python_is_not_run(module, tmp_path):
     table = {0: listed("[BOS]"), 1: listed("[EOS]"), 2: listed("<|im_end|>")}
     table |= {22: listed("<think>", special=False)}
     config = {
-        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "auto_map": {"AutoTokenizer": [f"{module}.TikTokenTokenizer", None]},
         "added_tokens_decoder": {FIRST + n: token for n, token in table.items()},
         "bos_token": "[BOS]",
         "eos_token": "[EOS]",
     }
-    write(tmp_path / "kimi" / "tokenization_kimi.py", b"raise SystemExit")
+    write(tmp_path / "kimi" / f"{module}.py", b"raise SystemExit")
     ours = load_tokenizer(tiktoken_folder(tmp_path / "kimi", config, "tiktoken.model"))
     assert (ours.bos, ours.eos, ours.vocab_size) == (FIRST, FIRST + 1, FIRST + 256)
     assert ours.decode([FIRST + 3]) == f"<|reserved_token_{FIRST + 3}|>"

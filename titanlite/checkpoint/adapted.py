@@ -49,8 +49,6 @@ class Adapted(WeightSource):
 
 def from_checkpoint(checkpoint: Checkpoint, base: WeightSource) -> Adapted:
     base.was_adapted = True
-    if not isinstance(base, Checkpoint):  # Its tensors are read by a family's rules.
-        checkpoint.refuse_stand_in(base.family)
     tensors, lora = checkpoint.tensors, checkpoint.state["lora"]
     own = {
         name.removeprefix("model."): tensors.read(name, tuple(slice(0, size) for size in shape))
@@ -60,5 +58,4 @@ def from_checkpoint(checkpoint: Checkpoint, base: WeightSource) -> Adapted:
     base_name = str(base.path.resolve()) if Path(lora["base"]).is_absolute() else lora["base"]
     adapted = Adapted(checkpoint.path, base, base_name, own, lora["rank"], lora["scale"])
     adapted.config, adapted.seq_len = checkpoint.config, checkpoint.seq_len
-    adapted.was_registered |= checkpoint.was_registered
     return adapted

@@ -97,12 +97,13 @@ def open_model(
 def find_base(adapters: Checkpoint, named: str | None) -> WeightSource:
     """Return the weights that have the fingerprint which a LoRA run recorded."""
     record, seen = adapters.state["lora"], {}
+    expected = adapters.family, adapters.config
     for place in places(adapters, named):
         may_be_on_hub = place in (record["base"], named) and hub.is_hub_name(place)
         if not (Path(place).expanduser().exists() or may_be_on_hub):
             continue
         try:
-            found = _open_base(adapters.path, place, (adapters.family, adapters.config))
+            found = _open_base(adapters.path, place, expected)
         except UserError as error:
             seen[Path(place).resolve()] = str(error)
             continue

@@ -26,6 +26,8 @@ PATTERNS = {
         ]
     ),
 }
+KIMI_MODULES = ("tokenization_kimi.", "tokenization_moonshot.")
+"""Kimi-K2's and Moonlight's folders name these. Both split text alike."""
 RESERVED = 256
 """How many special tokens follow the ranks, in both of these."""
 LLAMA3_SPECIALS = [
@@ -67,7 +69,7 @@ def find_pattern(file: Path, ranks: dict[bytes, int], settings: dict[str, Any]) 
     given = settings.get("pat_str")
     if isinstance(given, str) and given:
         return given.lower() if given.lower() in PATTERNS else given
-    if given is None and "tokenization_kimi." in str(settings.get("auto_map")):
+    if given is None and any(module in str(settings.get("auto_map")) for module in KIMI_MODULES):
         return "kimi"
     marked = all(ranks.get(base64.b64decode(token)) == n for token, n in LLAMA3_MARKS.items())
     if given is None and len(ranks) == LLAMA3_SIZE and marked:

@@ -24,7 +24,7 @@ ATTENTION_NEEDS = {
 }
 
 
-SLOW_DELTA_RULE = "XX"
+SLOW_DELTA_RULE = "more launches"
 
 
 def ops_of(model: ModelConfig) -> list[str]:

@@ -60,8 +60,8 @@ class GroupedQueryAttention(Mixer):
         tensor_parallel=True,
         by_output=("wq", "wk", "wv", "sinks"),
         by_input="wo",
-        overlaps=True,
     )
+    overlaps_transfers = True
     # Subclasses inherit this, and their own forward would not expect attention_gate's wider wq.
     handles = ("attention_bias", "qk_norm", "sinks", "sliding_window", "mask_documents")
     projections = ("wq", "wk", "wv")

@@ -16,8 +16,8 @@ class FeedForward(nn.Module):
         tensor_parallel=True,
         by_output=("w1", "w3"),
         by_input="w2",
-        overlaps=True,
     )
+    overlaps_transfers = True
     projections = ("w1", "w3")
     cheap_steps = ("activation",)
 

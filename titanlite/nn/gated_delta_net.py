@@ -28,9 +28,9 @@ class GatedDeltaNet(Mixer):
         tensor_parallel=True,
         by_output=(*PROJECTIONS, "conv_q", "conv_k", "conv_v", "A_log", "dt_bias"),
         by_input="out_proj",
-        overlaps=True,
         by_heads="mix",
     )
+    overlaps_transfers = True
     op = "delta_rule"
     projections = PROJECTIONS
     cheap_steps = ("activation",)

@@ -22,9 +22,9 @@ class LatentAttention(Mixer):
         tensor_parallel=True,
         by_output=("wq", "wq_b", "wkv_b", "sinks"),
         by_input="wo",
-        overlaps=True,
         keys_and_values="expand",
     )
+    overlaps_transfers = True
     cheap_steps = ("expand",)
 
     def __init__(self, config: MixerConfig) -> None:

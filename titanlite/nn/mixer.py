@@ -15,13 +15,16 @@ Heads = tuple[tuple[int, str], tuple[int, str]]
 
 
 class Mixer(nn.Module):
-    """It is built from a `MixerConfig`. A subclass does not inherit `sharding`, `new_cache` or
-    `logit_powers`.
+    """It is built from a `MixerConfig`. A subclass does not inherit `sharding`, `overlaps_transfers`,
+    `new_cache` or `logit_powers`.
     """
 
     sharding: ClassVar[Sharding] = Sharding()
     handles: ClassVar[tuple[str, ...]] = ()
     """The keys in `_optional_keys` that it builds, or that mean nothing to it. Others are refused."""
+    overlaps_transfers: ClassVar[bool] = False
+    """It reads its input only through `self.project`, and ends with its last linear layer. Tensor
+    parallelism then runs those matmuls under its transfers."""
     op: ClassVar[str] = "attention"
     """The op of `ops/backends.py` that joins its tokens."""
 

@@ -18,9 +18,6 @@ class Sharding:
     """The linear layers and the parameters whose first dimension tensor parallelism splits."""
     by_input: str | None = None
     """The last linear layer. Each rank applies a share of its columns, and the results are summed."""
-    overlaps: bool = False
-    """It reads its input only through `self.project`, and ends with `by_input`. Tensor parallelism
-    then runs those matmuls under its transfers."""
     split_losses: bool = False
     """Each loss or metric of the part is a sum over its heads or its width, so the ranks' add up."""
     keys_and_values: str | None = None

@@ -24,7 +24,7 @@ from titanlite.nn.decoder import Decoder
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.nn.layers import AllHeadsRmsNorm
 from titanlite.nn.projections import is_plain
-from titanlite.nn.sharding import sharding_of
+from titanlite.nn.sharding import declared, sharding_of
 from titanlite.parallel.collectives import Group, gather_sequence, scatter_sequence
 from titanlite.parallel.mesh import World
 from titanlite.parallel.overlapped_linear import gather_and_project, project_and_scatter
@@ -63,7 +63,8 @@ def _split(part: Any, mesh: DeviceMesh, group: Group) -> bool:
         *(getattr(part, name, None) for name in getattr(part, "projections", ())),
     ]
     are_plain_and_trained = all(is_plain(layer) and layer.weight.requires_grad for layer in layers)
-    if sharding.overlaps and are_plain_and_trained and not group.adds_in_rank_order:
+    can_overlap = declared(type(part), "overlaps_transfers")
+    if can_overlap and are_plain_and_trained and not group.adds_in_rank_order:
         wrap(part, functools.partial(_gather_and_project, group), "project")
         wrap(last, functools.partial(_project_and_scatter, last, group))
         if type(part) is FeedForward:

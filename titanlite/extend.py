@@ -22,7 +22,7 @@ from titanlite.nn.decoder import ExtraLoss, LossInputs
 from titanlite.nn.feed_forward import FeedForward
 from titanlite.nn.init import Init
 from titanlite.nn.layers import Linear, RmsNorm
-from titanlite.nn.mixer import Mixer
+from titanlite.nn.mixer import Heads, Mixer
 from titanlite.nn.roles import Role
 from titanlite.nn.router import Router
 from titanlite.nn.sharding import Sharding, sharding_of
@@ -37,6 +37,7 @@ __all__ = [
     "FeedForwardConfig",
     "ForwardContext",
     "GroupedQueryAttention",
+    "Heads",
     "Init",
     "Linear",
     "LossInputs",

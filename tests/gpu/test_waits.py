@@ -13,6 +13,7 @@ from tests.support.quantized import RECIPES, converters
 from tests.support.shipped import recompute
 from titanlite import load_config
 from titanlite.ops.quant.formats import native_recipes
+from titanlite.torch_private import graphs_compiled
 
 pytestmark = pytest.mark.dry_gpu
 
@@ -52,6 +53,15 @@ def test_gated_delta_net_adds_no_wait(backend, ranks, names):
     )
     assert any("chunk_gated_delta_rule" in line[-1] for line in lines) == (backend == "fla")
     assert waits(lines) == 1
+
+
+def test_blocks_of_one_kind_share_their_compiled_code():
+    torch.compiler.reset()
+    traced = "--compile.enable", "--compile.backend=aot_eager", "--compile.components=model"
+    with first_rank(load_config(None, flags("llama3", *traced)), 1) as (state, step):
+        before = graphs_compiled()
+        step()
+    assert graphs_compiled() - before == 1 < len(state.model.blocks)
 
 
 def test_accumulating_with_weights_and_gradients_kept_gathers_and_reduces_once():

@@ -19,9 +19,9 @@ from tests.support.hugging_face import (
     from_folder,
     random_model,
 )
-from tests.support.jobs import relative_gap
+from tests.support.jobs import LATER_FAMILIES, relative_gap
 from tests.support.models import model_of
-from tests.support.runs import command
+from tests.support.runs import command, job
 from titanlite import load_config, load_model
 from titanlite.errors import UserError
 from titanlite.models import FAMILIES, resolve
@@ -152,6 +152,9 @@ def test_a_multimodal_checkpoint_gives_its_text_model_and_says_what_it_left_out(
     assert all(part in said.err for part in ("vision_config", "model.visual.", "mtp.fc.weight"))
     assert_same_logits(load_model(folder), theirs)
     assert_same_logits(load_model(folder), from_folder(tmp_path / "out"))
+    from_folder_as_text = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    from_folder_as_text.save_pretrained(tmp_path / "text")  # It keeps the wrapper in its names.
+    assert_same_logits(load_model(tmp_path / "text"), theirs)
     written = json.loads((tmp_path / "out/config.json").read_text())
     assert written["eos_token_id"] == 7
     assert not written.keys() & {"vision_config", "text_config", "mtp_num_hidden_layers"}
@@ -178,6 +181,26 @@ def test_with_no_name_the_model_type_picks_the_family(
     with pytest.raises(UserError, match=f"is a {family} model"):
         resolve(load_config(file, ["--model.flavor=model", "--model.name=llama3"]))
     assert load_config("job.toml").model.name == "llama3"
+
+
+def test_a_folder_named_like_a_preset_changes_no_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved("olmoe", tmp_path / "debugmodel")
+    assert resolve(load_config(None, ["--model.flavor=debugmodel"]))[0].name == "gpt_oss"
+    assert model_of(flavor="debugmodel")[0].name == "llama3"
+    assert model_of(flavor="./debugmodel")[0].name == "olmoe"
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_a_model_made_dense_is_exported_as_it_is_or_refused(family, tmp_path):
+    dense = "--model.args.num_experts=0", "--model.args.hidden_dim=48"
+    words = [word for word in job(tmp_path / "run", family=family) if "inter_dim" not in word]
+    assert command("train", *words, *dense, "--checkpoint.enable", "--training.steps=1").status == 0
+    said = command("export", tmp_path / "run", tmp_path / "hf")
+    if family in ("glm4_moe", "qwen3_next", "qwen3_5"):
+        assert_same_logits(load_model(tmp_path / "run"), from_folder(tmp_path / "hf"))
+    else:
+        assert said.status == 2 and "cannot express" in said.err
 
 
 def test_an_unknown_model_type_lists_the_known_ones(tmp_path):

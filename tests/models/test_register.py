@@ -4,12 +4,19 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 
-from tests.support.hugging_face import assert_same_model, exported, from_folder, random_model
+from tests.support.hugging_face import (
+    assert_same_logits,
+    assert_same_model,
+    exported,
+    from_folder,
+    random_model,
+)
 from tests.support.jobs import metrics
 from tests.support.runs import command, job, train
-from titanlite import register_family
+from titanlite import load_model, register_family
 from titanlite.checkpoint import store
 from titanlite.checkpoint.weights import Checkpoint
 from titanlite.errors import UserError
@@ -54,10 +61,18 @@ def test_a_family_from_outside_trains_resumes_and_exports(tmp_path):
     for refused in (
         ("export", run, tmp_path / "again"),
         ("export", tmp_path / "mean", tmp_path / "again"),
+        ("replay", run, "--steps=1-2"),
         ("train", *job(run, *words, family="qwen3")),
     ):
         said = command(*refused)
         assert said.status == 2 and "register_family" in said.err and "built-in" in said.err
+    again = command(
+        "train",
+        run / "config.toml",
+        f"--job.dump_folder={tmp_path / 'rerun'}",
+        "--checkpoint.load_step=-1",
+    )
+    assert again.status == 0 and "This job uses the built-in mixtral" in again.err
 
 
 def test_a_first_release_checkpoint_does_not_take_the_built_in_of_its_name():
@@ -75,9 +90,17 @@ def test_a_registered_model_type_wins_and_its_adapters_keep_its_rules(tmp_path):
     (theirs := random_model("mixtral")).save_pretrained(base := tmp_path / "base")
     exec(manuals_example().replace('"mixtral",\n    {', '"mine",\n    {'), {})
     start = f"--model.flavor={base}", f"--checkpoint.initial_load_path={base}", "--lora.rank=2"
-    words = [w for w in job(tmp_path / "run", *start, "--checkpoint.enable") if ".args." not in w]
+    words = [
+        w
+        for w in job(tmp_path / "run", *start, "--checkpoint.enable", "--optimizer.lr=0.05")
+        if ".args." not in w
+    ]
     said = command("train", *(word for word in words if "model.name" not in word))
     assert said.status == 0 and "Model: mine " in said.out
+
+    adapter = exported(tmp_path / "run", tmp_path / "adapter", "--adapter")
+    adapted = peft.PeftModel.from_pretrained(from_folder(base), adapter)
+    assert_same_logits(load_model(tmp_path / "run"), adapted)
 
     del FAMILIES["mine"]
     assert_same_model(base, theirs)

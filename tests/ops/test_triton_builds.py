@@ -3,6 +3,7 @@
 Every kernel meets every card and, in turn, every shape. `--every-build` runs the whole product.
 """
 
+import itertools
 import re
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support.binaries import (
     quantizing_launches,
 )
 from titanlite.models import FAMILIES
+from titanlite.ops.attention.causal import has_widths
 from titanlite.ops.triton.launch import table
 
 # Per thread block, from the CUDA programming guide.
@@ -32,21 +34,24 @@ REAL = {
     f"{family.name}-{name}": shape
     for family in FAMILIES.values()
     for name, shape in family.flavors.items()
-    if name[0].isdigit()
+    if not name.startswith(("tiny", "debugmodel"))
 }
 MOE = [name for name, shape in REAL.items() if shape.moe_layers]
 VOCABULARIES = list({shape.vocab_size: name for name, shape in REAL.items()}.values())
-HEADS = list({(shape.qk_width, shape.v_width): name for name, shape in REAL.items()}.values())
+WIDTHS = {(shape.qk_width, shape.v_width): name for name, shape in REAL.items()}
+HEADS = [name for widths, name in WIDTHS.items() if has_widths("triton", *widths)]
 
 
 def pytest_generate_tests(metafunc):
     if "flavor" not in metafunc.fixturenames:
         return
-    cases = []
+    cases, loss_turns = [], itertools.count()
     for kernel in ATTENTION + MATMULS + SUMS + ROW_KERNELS + SCORE_KERNELS + ["choose", "spread"]:
         flavors = VOCABULARIES if "loss" in kernel else HEADS if kernel in ATTENTION else MOE
         for arch in SHARED_KIB:
             chosen = [flavors[len(cases) % len(flavors)]]
+            if "loss" in kernel:  # There are more vocabularies than these two kernels have turns.
+                chosen = flavors[next(loss_turns) :: 2 * len(SHARED_KIB)]
             if metafunc.config.getoption("every_build"):
                 chosen = flavors
             cases += [(kernel, arch, flavor) for flavor in chosen]

@@ -48,13 +48,19 @@ def hf_config(family: Family, model: ModelConfig) -> Json:
     extra = {mtp_layers.CONFIG_KEY: model.mtp_layers} if model.mtp_layers else {}
     model = mtp_layers.with_layers(model, 0)
     config = family.to_hf(model) | extra
-    lost = model.differences(make_model_config(family.from_hf(config), ""))
+    cannot = f"transformers' {config['model_type']} cannot express"
+    try:
+        lost = model.differences(make_model_config(family.from_hf(config), ""))
+    except UserError:
+        raise UserError(
+            f"{cannot} this model's layers, so it cannot be exported. Its classes are in docs/models.md."
+        ) from None
     lost.pop("mask_documents", None)  # It changes how the model is fed, and not its weights.
     if lost:
         listed = ", ".join(f"{name} = {ours!r}" for name, (ours, _) in lost.items())
+        nearest = ", ".join(f"{name} = {theirs!r}" for name, (_, theirs) in lost.items())
         raise UserError(
-            f"transformers' {config['model_type']} cannot express {listed}, so this model cannot "
-            "be exported."
+            f"{cannot} {listed}, so this model cannot be exported. It would become {nearest}."
         )
     return config
 

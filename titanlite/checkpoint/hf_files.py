@@ -21,8 +21,8 @@ def text_name(name: str) -> str:
 
 
 class HfTensors:
-    def __init__(self, folder: Path, is_multimodal: bool = False) -> None:
-        """A multimodal model's text model is given under the names that it would have alone."""
+    def __init__(self, folder: Path, unwraps: bool = False) -> None:
+        """With `unwraps`, a multimodal class's text model has the names that it would have alone."""
         config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
         quantization = config.get("quantization_config") or {}
         if quantization.get("quant_method") not in (None, "mxfp4", "fp8"):
@@ -40,7 +40,7 @@ class HfTensors:
                 self.shapes[name.removesuffix("_blocks")] = (experts, inputs, outputs)
             elif not name.endswith(("_scales", "_scale_inv")):
                 self.shapes[name] = shape
-        self.stored_names = {text_name(n) if is_multimodal else n: n for n in self.shapes}
+        self.stored_names = {text_name(n) if unwraps else n: n for n in self.shapes}
         self.shapes = {name: self.shapes[stored] for name, stored in self.stored_names.items()}
 
     def read(self, name: str, region: Region) -> Tensor:

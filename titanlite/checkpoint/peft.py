@@ -86,9 +86,7 @@ def _factors(base: WeightSource, rank: int) -> dict[str, list[_Factor]]:
         module = target = rule.theirs[0].removesuffix(".weight")
         if tensor.dim() == 3:
             # PEFT wraps the experts once for each parameter, and the first is the inner one.
-            experts = module.partition(".experts")[0] + ".experts"
-            if not base.family.is_registered:  # In memory, Mixtral's have this name too.
-                experts = f"model.layers.{layer_of(name)}.mlp.experts"
+            experts = _in_memory(module).partition(".experts")[0] + ".experts"
             if weight.endswith("w13"):
                 module, target = f"{experts}.base_layer", f"{experts}.gate_up_proj"
             else:
@@ -97,6 +95,11 @@ def _factors(base: WeightSource, rank: int) -> dict[str, list[_Factor]]:
         factor = _Factor(name, tuple(tensor.shape), target, rule.interleaved, rule.share)
         factors.setdefault(peft_name, []).append(factor)
     return factors
+
+
+def _in_memory(name: str) -> str:
+    """PEFT sees transformers' modules, which are not always named as they are stored."""
+    return name.replace(".block_sparse_moe.experts", ".mlp.experts")
 
 
 def _to_peft(factors: list[_Factor], own: Mapping[str, Tensor]) -> Tensor:
@@ -144,7 +147,10 @@ def from_peft(path: Path, base: WeightSource) -> Adapted:
         if type(rank) is not int or rank < 1 or not isinstance(alpha, int | float):
             raise UserError(f"r = {rank!r} and lora_alpha = {alpha!r} do not give a scale.")
         ranks = _wider_ranks(config)
-        tensors = {text_name(name): each for name, each in load_file(path / PEFT_WEIGHTS).items()}
+        tensors = {
+            _in_memory(text_name(name)): each
+            for name, each in load_file(path / PEFT_WEIGHTS).items()
+        }
     except (UserError, AttributeError, KeyError, TypeError, OSError, SafetensorError) as error:
         raise UserError(
             f"cannot read the adapter in {path}: {error} Merge it with PEFT instead."

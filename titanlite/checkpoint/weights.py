@@ -35,7 +35,7 @@ BALANCING_BIAS = "moe.router.expert_bias"
 EMBEDDINGS, HEAD = "tok_embeddings.weight", "output.weight"
 NOT_PARTS = ("text_config", "quantization_config")
 IS_BUILT_IN = "family_is_built_in"
-"""A key of state.json. Without it, only the first release's families are."""
+"""A key of state.json and run.json. Without it, only the first release's families are."""
 # transformers 5 holds a layer's experts as we do, and saves them so with save_original_format off.
 FUSED_EXPERT_RULES = [
     Rule("layers.*.moe.router.gate", "model.layers.*.mlp.gate"),
@@ -223,7 +223,9 @@ class HuggingFace(WeightSource):
         """`model` is what the folder holds. Unset, its config.json says."""
         family, config = model or read_hf_config(path)
         super().__init__(path, family.name, config)
-        self.tensors = HfTensors(path, is_multimodal=self._has_other_parts())
+        self._warn_of_other_parts()
+        names_wrapper = any("language_model." in str(rule.theirs) for rule in family.rules)
+        self.tensors = HfTensors(path, unwraps=not names_wrapper)
         stored = mtp_layers.stored_layers(config, self.tensors.shapes)
         self.config = config = mtp_layers.with_layers(config, stored)
         says_tied = config.tie_embeddings and (path / "config.json").exists()
@@ -234,15 +236,14 @@ class HuggingFace(WeightSource):
             )
             self.config = config.model_copy(update={"tie_embeddings": False})
 
-    def _has_other_parts(self) -> bool:
+    def _warn_of_other_parts(self) -> None:
         file = self.path / "config.json"
         config = read_json(file) if file.exists() else {}
         if "text_config" not in config or config.get("model_type") in self.family.model_types:
-            return False
+            return
         others = [key for key in config if key.endswith("_config") and key not in NOT_PARTS]
         without = f", without the parts in {' and '.join(others)}" if others else ""
         log.warning("%s is multimodal. Only its text model is read%s.", self.path, without)
-        return True
 
     def rule(self, name: str) -> Rule | None:
         if name == EMBEDDINGS and self.config.tie_embeddings:

@@ -25,6 +25,8 @@ from titanlite.errors import UserError, did_you_mean, refuse_address
 log = logging.getLogger(__name__)
 
 DEFAULT_JOB = Path(__file__).with_name("default.toml")
+PRESETS_OF_ALL = ("tiny", "debugmodel")
+"""In the default job these stay its own family's, even beside a folder of that name."""
 FLAGS = "command line"
 MODEL_ARGS = "model.args."
 PLUGIN_FLAG = "plugin"
@@ -104,7 +106,7 @@ def _read_settings(
     if (
         file == DEFAULT_JOB
         and flavor
-        and flavor.value != settings["model.flavor"].value
+        and flavor.value not in PRESETS_OF_ALL
         and names_a_model(flavor.value)
     ):
         del settings["model.name"]  # The user did not choose that family.

@@ -16,6 +16,7 @@ from titanlite.errors import UserError, did_you_mean, gist
 from titanlite.models import hf
 from titanlite.models.family import Family, Json
 from titanlite.nn.config import ModelConfig
+from titanlite.output import say_once
 
 FAMILIES: dict[str, Family] = {}
 """The FAMILY of each file in this folder, and those that `register_family` adds."""
@@ -53,9 +54,19 @@ def _flavor(section: Model) -> tuple[Family, Json]:
     presets = {name.lower(): model for name, model in family.flavors.items()}
     preset, masked = MASKING_SUFFIX.subn("", section.flavor.lower())
     if preset in presets:
+        if is_open:
+            say_once(
+                f"note: model.flavor = {section.flavor!r} is read as a flavor of {family.name}. For "
+                f"the folder, write ./{section.flavor}"
+            )
         return family, presets[preset].model_dump() | ({"mask_documents": True} if masked else {})
     path = Path(section.flavor).expanduser()
     if not path.exists() and not hub.is_hub_name(section.flavor):
+        if is_open:
+            raise UserError(
+                f"model.flavor = {section.flavor!r} does not exist. Give a Hugging Face folder, a "
+                "config.json or a Hub name, or else set model.name and one of its flavors."
+            )
         raise UserError(
             f"model.flavor = {section.flavor!r} is neither a path nor a flavor of {family.name}. "
             f"Its flavors are {', '.join(family.flavors)}."

@@ -52,6 +52,7 @@ def to_hf(model: ModelConfig) -> Json:
     return hf.write(model, KEYS, "Glm4MoeForCausalLM", "glm4_moe") | {
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.qk_width,
+        "first_k_dense_replace": model.n_dense_layers if model.moe_layers else model.n_layers,
         "partial_rotary_factor": model.rope_fraction,
         "num_nextn_predict_layers": 0,
     }

@@ -82,8 +82,8 @@ class GatedDeltaNet(Mixer):
 
     @staticmethod
     def heads_to_split(config: MixerConfig) -> Heads:
-        heads = config.linear.key_heads, "key heads of Gated DeltaNet"
-        return heads, heads
+        count, name = config.linear.key_heads, "key heads of Gated DeltaNet"
+        return Heads(count, count, name, name)
 
     def flops_per_token(self, seq_len: int) -> int:
         return 3 * forward_flops(self.sizes.value_heads, self.sizes.key_dim, self.sizes.value_dim)

@@ -1,6 +1,6 @@
 """A mixer is the part of a block through which tokens see each other."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,7 +11,14 @@ from titanlite.nn.config import ModelConfig
 from titanlite.nn.context import ForwardContext
 from titanlite.nn.sharding import Sharding
 
-Heads = tuple[tuple[int, str], tuple[int, str]]
+
+class Heads(NamedTuple):
+    """The heads that each kind of parallelism splits, and what an error calls them."""
+
+    tensor: int
+    context: int
+    tensor_name: str = "key-value heads"
+    context_name: str = "heads"
 
 
 class Mixer(nn.Module):
@@ -34,8 +41,7 @@ class Mixer(nn.Module):
 
     @staticmethod
     def heads_to_split(config: MixerConfig) -> Heads:
-        """Count and name the heads that tensor parallelism splits, and then context parallelism."""
-        return (config.n_kv_heads, "key-value heads"), (config.n_heads, "heads")
+        return Heads(config.n_kv_heads, config.n_heads)
 
     def flops_per_token(self, seq_len: int) -> int:
         """Count forward and backward's FLOPs, other than the matmuls with its weights."""

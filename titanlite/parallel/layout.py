@@ -147,7 +147,7 @@ def _interleaves(config: Parallelism) -> bool | None:
 
 def possible_layouts(config: Config, model: ModelConfig, ranks: int) -> Iterator[Layout]:
     undeclared, mixers = _undeclared(config, model), _heads_to_split(model)
-    heads = divisors(math.gcd(ranks, *(count for _, (count, _) in mixers)))
+    heads = divisors(math.gcd(ranks, *(each.context for each in mixers)))
     experts = divisors(math.gcd(ranks, model.num_experts)) if model.moe_layers else [1]
     for pipeline, tensor, context in itertools.product(divisors(ranks), heads, heads):
         data, rest = divmod(ranks, pipeline * tensor * context)
@@ -235,7 +235,10 @@ def _faults(
             layout.shard * layout.sequence,
             "the {} ranks that share a copy of a layer",
         ),
-        *(("tensor", layout.tensor, n, f"the model's {{}} {name}") for (n, name), _ in mixers),
+        *(
+            ("tensor", layout.tensor, each.tensor, f"the model's {{}} {each.tensor_name}")
+            for each in mixers
+        ),
         (
             "tensor",
             layout.tensor,
@@ -243,8 +246,13 @@ def _faults(
             "the feed-forwards' widths (multiples of {})",
         ),
         *(
-            ("context", layout.context, n // layout.tensor, f"the {{}} {name} on each rank")
-            for _, (n, name) in mixers
+            (
+                "context",
+                layout.context,
+                each.context // layout.tensor,
+                f"the {{}} {each.context_name} on each rank",
+            )
+            for each in mixers
         ),
         *(("context", layout.context, n, f"{key} = {{}}") for key, n in seq_lens.items()),
         *(

@@ -23,6 +23,7 @@ from titanlite.models import resolve
 from titanlite.parallel.layout import plan_layout
 from titanlite.tools.recorded import config_of, recorded_at
 from titanlite.tools.torchrun import count_of_nodes, number, ranks_of_job
+from titanlite.train.stand_in import stand_in_problem
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ def replay_command(
         raise UserError("on several nodes, give --out a folder that they all see.")
     settings = _settings(folder, steps)
     config = _on_these_ranks(config_of(folder, settings, flags), flags)
+    if problem := stand_in_problem(folder, config.model.name):
+        raise UserError(problem)
     out = _scratch(out, folder / Path(settings.get("checkpoint.folder", "checkpoint")))
     if not node:
         earlier.set_aside(out, {})  # A launch that fails must not be judged by an earlier replay.

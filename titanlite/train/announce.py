@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from titanlite import plugins
+from titanlite.checkpoint.weights import IS_BUILT_IN
 from titanlite.config import keys, rules
+from titanlite.config.load import FILES_READ
 from titanlite.config.render import to_toml
 from titanlite.data import timeline
 from titanlite.metrics import records
 from titanlite.metrics.logger import Rates
+from titanlite.metrics.records import run_folder
 from titanlite.nn.cost import cost
 from titanlite.optim.groups import describe_groups
 from titanlite.optim.schedules import learning_rate, lengths
@@ -22,6 +25,7 @@ from titanlite.runtime.device import device_name, peak_flops
 from titanlite.train.batches import BatchSource
 from titanlite.train.job import Job
 from titanlite.train.kernels import compiled_parts, ops_of
+from titanlite.train.stand_in import stand_in_problem
 from titanlite.train.state import TrainState
 from titanlite.train.trained import before_groups
 from titanlite.train.used_plugins import plugin_records, warn_of_unused_plugins
@@ -40,6 +44,9 @@ def warn_of_idle_settings(job: Job) -> None:
     if replaced := rules.keys_of_replaced_parts(config):
         log.warning("These settings count only if a plug-in reads them: %s.", ", ".join(replaced))
     warn_of_unused_plugins(job)
+    for run in {run_folder(job.config).resolve(), *(file.parent for file in FILES_READ)}:
+        if problem := stand_in_problem(run, job.family.name):
+            log.warning("This job uses the built-in %s. %s", job.family.name, problem)
     config = job.config
     starts = [entry.start_step or 0 for entry in config.training.phases]
     if late := [start for start in starts if start > config.training.steps]:
@@ -99,6 +106,7 @@ def announce(state: TrainState, batches: BatchSource, run_id: str) -> Rates:
         "keeps": job.keeps,
         "allocator": allocator.settings() if device.type == "cuda" else None,
         "plugins": plugin_records(job),
+        IS_BUILT_IN: not job.family.is_registered,
         "shape": job.model.model_dump(),
         "parameters": job.cost.parameters,
         "active_parameters": job.cost.active_parameters,

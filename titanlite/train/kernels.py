@@ -84,7 +84,7 @@ def in_order_of_preference(
         names = [name for name in names if has_widths(name, model.qk_width, model.v_width)]
     if named == "fla" and (obstacle := why_not_fla(config, target)):
         raise UserError(
-            f'kernels.delta_rule = "fla" cannot be used: {obstacle}. Or set it to "auto".'
+            f'kernels.delta_rule = "fla" names flash-linear-attention, but {obstacle}. "auto" goes on without it.'
         )
     if config.debug.deterministic:
         names = [name for name in names if backends.backend(op, name).is_deterministic]
@@ -125,11 +125,11 @@ def _check_named_attention(config: Config, model: ModelConfig, target: Target) -
 
 def why_not_fla(config: Config, target: Target) -> str | None:
     if not target.has_flash_attention:
-        return "its kernels need bfloat16 on a GPU"
+        return "those kernels need bfloat16 on a GPU"
     if config.debug.deterministic:
-        return "its kernels are tuned by timing, and debug.deterministic is set"
+        return "those kernels are tuned by timing, and debug.deterministic is set"
     if not fla.is_installed():
-        return f"flash-linear-attention is not installed. Run {fla.INSTALL}"
+        return f"those kernels are not installed. Run {fla.INSTALL}"
     return None
 
 
@@ -142,7 +142,7 @@ def slow_delta_rule_warning(config: Config, model: ModelConfig, target: Target) 
         return None
     return (
         f"Gated DeltaNet runs as plain PyTorch in float32, with {SLOW_DELTA_RULE} of "
-        f"flash-linear-attention's kernels, because {obstacle.replace('its', 'those', 1)}."
+        f"flash-linear-attention's kernels, because {obstacle}."
     )
 
 

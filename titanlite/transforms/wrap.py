@@ -1,6 +1,5 @@
 """The one way in which a module is changed from outside. Its name, weights and hooks stay."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,4 +9,10 @@ def wrap(module: object, wrapper: Callable[..., Any], method: str = "forward") -
 
     A later wrapper goes around an earlier one, and the module's hooks run around them all.
     """
-    setattr(module, method, functools.partial(wrapper, getattr(module, method)))
+    inner = getattr(module, method)
+
+    # With a functools.partial here, PyTorch 2.14 would compile each block on its own.
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(inner, *args, **kwargs)
+
+    setattr(module, method, wrapped)

@@ -65,8 +65,6 @@ class ForwardContext:
     kernels: Kernels
     positions: Tensor | None = None
     """[batch or 1, seq]: each token's place in its row, or in its document if those are masked."""
-    row_positions: Tensor | None = None
-    """Those of whole rows, if context parallelism gives this rank a part of each."""
     documents: Tensor | None = None
     """Set if documents are masked: 0, and then each one's end in the flattened batch, as int32."""
     token_weight: float = 1.0
@@ -85,6 +83,8 @@ class ForwardContext:
     """When generating, what this layer's mixer returned from `new_cache`."""
     # torch.compile can trace a function here, and not a class.
     outputs: Outputs = field(default_factory=lambda: Outputs())
+    row_positions: Tensor | None = None
+    """The positions of whole rows, if context parallelism gives this rank a part of each."""
 
     def rotate(self, x: Tensor, interleaved: bool = False) -> Tensor:
         """Apply the rotary position embedding to the first `rope_dim` of [batch, seq, heads, width]."""

@@ -24,9 +24,6 @@ ATTENTION_NEEDS = {
 }
 
 
-SLOW_DELTA_RULE = "more launches"
-
-
 def ops_of(model: ModelConfig) -> list[str]:
     mixers = [(mixer_class(block.mixer).op, block.mixer.window) for block in block_configs(model)]
     is_masked = [model.mask_documents or window > 0 for op, window in mixers if op == "attention"]
@@ -129,7 +126,7 @@ def why_not_fla(config: Config, target: Target) -> str | None:
     if config.debug.deterministic:
         return "those kernels are tuned by timing, and debug.deterministic is set"
     if not fla.is_installed():
-        return f"those kernels are not installed. Run {fla.INSTALL}"
+        return f"those kernels are not installed. Add them with `{fla.INSTALL}`"
     return None
 
 
@@ -141,8 +138,9 @@ def slow_delta_rule_warning(config: Config, model: ModelConfig, target: Target) 
     if not (is_open and (obstacle := why_not_fla(config, target))):
         return None
     return (
-        f"Gated DeltaNet runs as plain PyTorch in float32, with {SLOW_DELTA_RULE} of "
-        f"flash-linear-attention's kernels, because {obstacle}."
+        "Gated DeltaNet runs as plain PyTorch, at nearly three times the launches and twice the "
+        "memory traffic in a step of Qwen3.5. flash-linear-attention would spare that, but "
+        f"{obstacle}."
     )
 
 

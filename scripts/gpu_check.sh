@@ -19,7 +19,7 @@ PARTS=(
     "doctor         120 -m titanlite doctor"
     "step-compiled  200 BENCH step $BEST --families gpt_oss deepseek_v3 llama3"
     "tests          120 -m pytest -m cuda -v -p no:cacheprovider --continue-on-collection-errors
-                        --ignore=tests/gpu/test_compiled_values.py"
+                        --ignore=tests/gpu/test_compiled_values.py --ignore=tests/ops/test_delta_rule.py"
     "plan            40 -m benchmarks plan --one-rank"
     "layer           60 BENCH layer $BEST"
     "step            60 BENCH step --modes eager --stacks titanlite torchtitan"

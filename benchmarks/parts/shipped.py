@@ -23,7 +23,7 @@ OTHER_JOBS = [
 ]
 """These run with one microbatch, unless --families narrows the part."""
 FOLDER = Path(__file__).parents[2] / "train_configs"
-TINY = ["--model.args.n_layers=4", "--training.seq_len=256", "--compile.no-enable"]
+TINY = ["--model.args.n_layers=2", "--training.seq_len=256", "--compile.no-enable"]
 
 
 def cases(setup: Setup, selection: Selection) -> Cases:

@@ -13,7 +13,10 @@ from titanlite.tools.doctor import compiled_problem
     "family",
     [
         "gpt_oss",
-        *(pytest.param(f, marks=pytest.mark.full_size) for f in ("llama3", "deepseek_v3", "qwen3")),
+        *(
+            pytest.param(f, marks=pytest.mark.full_size)
+            for f in ("llama3", "deepseek_v3", "qwen3", "qwen3_5", "olmoe", "glm4_moe")
+        ),
     ],
 )
 def test_inductors_gradients_equal_eager_ones(family):

@@ -32,6 +32,7 @@ def kinds(step):
     [
         ("deepseek_v3", [*recompute("full"), "--parallelism.ranks_per_node=2"], 2),
         ("gpt_oss", ["--parallelism.tensor_parallel_degree=2", "--training.local_batch_size=1"], 1),
+        ("qwen3_5", ["--debug.no-deterministic", "--model.args.linear_key_dim=64"], 1),
     ],
 )
 def test_a_step_is_a_replay_and_one_wait_and_a_new_graph_frees_the_old(family, more, graphs):

@@ -89,6 +89,11 @@ def test_memory_grows_with_the_rows_length_and_not_with_its_square():
     assert 3 < peak(4096) / peak(1024) < 4.1
 
 
+def test_fewer_layers_take_the_start_of_a_flavors_pattern():
+    model = model_of(name="qwen3_5", flavor="35B-A3B", args={"n_layers": 2})[1]
+    assert model.mixers == ["gated_delta_net"] * 2
+
+
 def test_a_hybrid_resumes_bit_for_bit(tmp_path):
     words = "--model.args.mixers=attention,gated_delta_net", "--optimizer.name=Muon"
     succeed(saving(tmp_path / "whole", *words, steps=4))

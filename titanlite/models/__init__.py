@@ -15,7 +15,7 @@ from titanlite.config.schema import AUTO_FAMILY, Config, Model
 from titanlite.errors import UserError, did_you_mean, gist
 from titanlite.models import hf
 from titanlite.models.family import Family, Json
-from titanlite.nn.config import ModelConfig
+from titanlite.nn.config import PATTERN_KEYS, ModelConfig
 from titanlite.output import say_once
 
 FAMILIES: dict[str, Family] = {}
@@ -146,6 +146,8 @@ def _override(family: Family, fields: Json, args: Json) -> ModelConfig:
     }
     # A pattern of feed-forwards replaces the flavor's way of placing its dense layers.
     replaced = {"n_dense_layers": 0} if typed.get("feed_forwards") else {}
+    if type(depth := typed.get("n_layers")) is int:  # Fewer layers take the start of its patterns.
+        fields = fields | {key: fields[key][:depth] for key in PATTERN_KEYS}
     model = make_model_config(fields | replaced | typed, "model.args.")
     rope_args = hf.ROPE_ARGS | {"yarn": hf.ROPE_ARGS["yarn"] | {"mscale"}}
     unused = (rope_args["llama3"] | rope_args["yarn"]) - rope_args[model.rope_scaling]

@@ -23,6 +23,7 @@ LINEAR_KEYS = (
     *("linear_key_heads", "linear_value_heads", "linear_key_dim", "linear_value_dim"),
     "conv_width",
 )
+PATTERN_KEYS = ("mixers", "feed_forwards", "layer_types")
 SHARED_EXPERT_KEYS = ("shared_inter_dim", "shared_expert_gate")
 LayerType = Annotated[Literal["full", "sliding"], _LowerCase]
 
@@ -369,7 +370,7 @@ class ModelConfig(Section):
                     len(getattr(self, key)) <= self.n_layers,
                     f"{key} is longer than n_layers = {{n_layers}}. Shorten it",
                 )
-                for key in ("mixers", "feed_forwards", "layer_types")
+                for key in PATTERN_KEYS
             ),
             (
                 self.low_freq_factor < self.high_freq_factor and self.beta_slow <= self.beta_fast,

@@ -94,8 +94,8 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
         for name in dict.fromkeys([*candidates(op, target), *of_triton, *plain]):
             kernels = pytorch_kernels(device, dtype).using(op, name)
             obstacle = triton_obstacle(device) if name in of_triton else None
-            if name == "fla" and name not in candidates(op, target):
-                obstacle = f"needs bfloat16 on a GPU, and {fla.INSTALL}"
+            if name == "fla":
+                continue
             if obstacle:
                 yield f"{op}: {name}", obstacle
             else:
@@ -115,9 +115,13 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
         check = functools.partial(_never_waits, _config(family), world)
         yield f"no host wait: {family}", check if device.type == "cuda" else "needs a GPU"
     yield from invariance_checks(world)
-    # This comes last, because compiling takes longer than all of the above.
+    # These come last, because compiling and tuning take longer than all of the above.
     check = functools.partial(compiled_problem, "gpt_oss", world)
     yield "compiled equals eager: gpt_oss", check if device.type == "cuda" else "needs a GPU"
+    kernels = pytorch_kernels(device, dtype).using("delta_rule", "fla")
+    check = functools.partial(Checker(Sizes(), device, dtype).problem, "delta_rule", kernels)
+    has_fla = "fla" in candidates("delta_rule", target)
+    yield "delta_rule: fla", check if has_fla else f"needs bfloat16 on a GPU, and {fla.INSTALL}"
 
 
 def _config(family: str, *flags: str) -> Config:

@@ -15,6 +15,7 @@ from triton.runtime.jit import create_function_from_signature  # Private in 3.6 
 
 from titanlite import torch_private
 from titanlite.ops.adam import AdamStep, Moments, Trained
+from titanlite.ops.attention.causal import has_widths
 from titanlite.ops.attention.flash import Mask
 from titanlite.ops.experts import grouped
 from titanlite.ops.experts.quantized import alignment
@@ -94,12 +95,13 @@ def _run_every_kernel(shape, dtype, tokens, seen):
     cross_entropy(logits, labels, dtype, True, 1e-4, True)
     cross_entropy(logits, labels, dtype, False)
     found = {"loss": seen[0], "validation_loss": seen[1]}
-    q, k = (empty(1, tokens, heads, shape.qk_width) for heads in (shape.n_heads, shape.kv_heads))
-    v, sinks = empty(1, tokens, shape.kv_heads, shape.v_width), empty(shape.n_heads)
-    mask = Mask(shape.sliding_window, empty(9, dtype=torch.int32))
-    out, lse = attention.forward(q, k, v, sinks if shape.sinks else None, mask, 0.1)
-    attention.backward(out, q, k, v, out, lse, mask, 0.1)
-    found |= dict(zip(ATTENTION, [*seen[2:5], seen[-1]], strict=True))
+    if has_widths("triton", shape.qk_width, shape.v_width):
+        q, k = (empty(1, tokens, n, shape.qk_width) for n in (shape.n_heads, shape.kv_heads))
+        v, sinks = empty(1, tokens, shape.kv_heads, shape.v_width), empty(shape.n_heads)
+        mask = Mask(shape.sliding_window, empty(9, dtype=torch.int32))
+        out, lse = attention.forward(q, k, v, sinks if shape.sinks else None, mask, 0.1)
+        attention.backward(out, q, k, v, out, lse, mask, 0.1)
+        found |= dict(zip(ATTENTION, [*seen[2:5], seen[-1]], strict=True))
     if not shape.moe_layers:
         return found
 

@@ -15,7 +15,8 @@ from tests.support.runs import command, job, train
 from tests.support.shipped import cpu_with, plan_of
 from titanlite import load_config
 from titanlite.models import FAMILIES
-from titanlite.parallel import tensor_parallel
+from titanlite.nn.attention import GroupedQueryAttention
+from titanlite.nn.feed_forward import FeedForward
 from titanlite.plan import startup
 from titanlite.plan.cards import CARDS
 from titanlite.plan.command import describe_memory
@@ -299,9 +300,14 @@ def test_a_small_job_starts_without_a_trace(tmp_path, monkeypatch):
     train(tmp_path / "run", "--training.steps=1")
 
 
+def without_overlap(monkeypatch):
+    for part in (GroupedQueryAttention, FeedForward):
+        monkeypatch.setattr(part, "overlaps_transfers", False)
+
+
 @pytest.mark.slow
 def test_a_compiled_block_that_gathers_whole_is_planned_with_its_normed_inputs(monkeypatch):
-    monkeypatch.setattr(tensor_parallel, "OVERLAPPING", ())
+    without_overlap(monkeypatch)
     job = *LARGE, "--training.seq_len=8192", "--parallelism.tensor_parallel_degree=2"
     eager, compiled = (plan(2, *job, *more)["memory"] for more in ([], ["--compile.enable"]))
     normed = 2 * 4096 * 2048 * 2  # Two rows of half the tokens, in bf16.
@@ -347,7 +353,7 @@ def test_a_job_that_fits_only_under_even_routing_is_told_so():
 
 @pytest.mark.slow
 def test_a_job_that_fits_only_eagerly_is_not_compiled_by_default(monkeypatch):
-    monkeypatch.setattr(tensor_parallel, "OVERLAPPING", ())
+    without_overlap(monkeypatch)
     job = *DENSE, "--training.seq_len=65536", "--parallelism.tensor_parallel_degree=4"
     job += ("--model.args.n_layers=8",)
     eager = plan(4, *job)

@@ -31,6 +31,7 @@ from titanlite.errors import RunFailure, gist
 from titanlite.output import say_once
 from titanlite.parallel.mesh import World, all_arrive
 from titanlite.runtime.lifeline import Lifeline
+from titanlite.transforms import wrap
 
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 4
@@ -181,9 +182,9 @@ class Watchdog:
 
     def _end(self, cause: str, stack: list[str]) -> NoReturn:
         self.ending.acquire()  # It is never released: the first thread here ends the process.
-        # PyTorch's wrappers are so many that they would crowd out the frames that say where.
-        torch_folder = os.path.dirname(torch.__file__) + os.sep
-        callers = [frame for frame in stack[:-1] if torch_folder not in frame]
+        # Wrappers are so many that they would crowd out the frames that say where.
+        wrappers = os.path.dirname(torch.__file__) + os.sep, wrap.__file__
+        callers = [frame for frame in stack[:-1] if not any(path in frame for path in wrappers)]
         frames = "".join([*callers[-20:], *stack[-1:]])
         verdicts = [
             f"{cause}. The node of rank 0 ({self.hosts[0]}) does not answer: it is dead, or the "

@@ -1,6 +1,7 @@
 """torch.compile on each block. Blocks of one kind share their compiled code."""
 
 import dataclasses
+import types
 from collections.abc import Callable
 
 import torch
@@ -29,7 +30,9 @@ class BlockCompiler:
     ) -> None:
         """`peers_fail_too` waits for the ranks that run the same blocks to call it as well."""
         self.optional, self.rank, self.peers_fail_too = optional, rank, peers_fail_too
-        self.graph = compiled(_call, backend)
+        # Compiled code is kept on the code object, and does not notice that a class's method was
+        # replaced. With a copy, a later job in this process never runs an earlier one's model.
+        self.graph = compiled(types.FunctionType(_call.__code__.replace(), globals()), backend)
         self.has_given_up = False
 
     def apply(self, model: Decoder) -> None:

@@ -24,7 +24,7 @@ from titanlite.tools.generate import Generator, Sampling
 from titanlite.train.job import resolve_job
 from titanlite.train.kernels import slow_delta_rule_warning
 
-CPU, H100 = torch.device("cpu"), (9, 0)
+CPU, A100, H100 = torch.device("cpu"), (8, 0), (9, 0)
 EOS = 271
 
 
@@ -121,16 +121,21 @@ def test_attentions_keys_are_named_as_idle_in_a_model_without_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("installed", "more", "backend", "said"),
+    ("triton", "card", "more", "backend", "said"),
     [
-        (True, "--debug.no-deterministic", "fla", None),
-        (False, "--debug.no-deterministic", "torch", "pip install 'fla-core"),
-        (True, "--debug.deterministic", "torch", "debug.deterministic"),
+        ("3.10.0", H100, "--debug.no-deterministic", "fla", None),
+        ("3.6.0", A100, "--debug.no-deterministic", "fla", None),
+        ("3.6.0", H100, "--debug.no-deterministic", "torch", "need Triton 3.7.1"),
+        (None, H100, "--debug.no-deterministic", "torch", "pip install 'fla-core"),
+        ("3.10.0", H100, "--debug.deterministic", "torch", "debug.deterministic"),
     ],
 )
-def test_a_gpu_takes_the_kernels_or_says_why_not(installed, more, backend, said):
-    with mock.patch.object(fla, "is_installed", lambda: installed):
-        job = resolve_job(load_config(None, flags("qwen3_5", more)), 1, H100)
+def test_a_gpu_takes_the_kernels_or_says_why_not(triton, card, more, backend, said):
+    with (
+        mock.patch.object(fla, "is_installed", lambda: triton is not None),
+        mock.patch.object(pytest.importorskip("triton"), "__version__", triton or "3.10.0"),
+    ):
+        job = resolve_job(load_config(None, flags("qwen3_5", more)), 1, card)
         warning = slow_delta_rule_warning(job.config, job.model, job.target)
         assert job.kernels.delta_rule == backend
         if said is None:
@@ -139,5 +144,5 @@ def test_a_gpu_takes_the_kernels_or_says_why_not(installed, more, backend, said)
         assert said in warning and "launches" in warning
         with pytest.raises(UserError, match=said):
             resolve_job(
-                load_config(None, flags("qwen3_5", more, "--kernels.delta_rule=fla")), 1, H100
+                load_config(None, flags("qwen3_5", more, "--kernels.delta_rule=fla")), 1, card
             )

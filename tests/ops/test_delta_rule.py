@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.jobs import relative_gap
+from titanlite.ops.delta_rule import fla
 from titanlite.ops.delta_rule.gated import FORGET, continue_from, delta_rule, token_by_token
 from titanlite.ops.short_conv import short_conv
 
@@ -67,8 +68,8 @@ def test_the_convolution_is_pytorchs_on_each_document(taps):
 @pytest.mark.cuda
 @pytest.mark.parametrize("backend", ["fla", "torch"])
 def test_on_a_card_it_is_the_rule_and_no_state_crosses_a_documents_start(backend):
-    if backend == "fla":
-        pytest.importorskip("fla")
+    if backend == "fla" and (obstacle := fla.obstacle(torch.cuda.get_device_capability())):
+        pytest.skip(obstacle)
     torch.manual_seed(0)
     q, k = (F.normalize(torch.randn(1, 150, 1, 64), dim=-1).bfloat16() for _ in range(2))
     v, g = torch.randn(1, 150, 2, 64).bfloat16(), -0.02 * torch.rand(1, 150, 2)

@@ -126,7 +126,7 @@ BACKENDS = (
     Backend(
         "delta_rule",
         "fla",
-        lambda on: on.has_flash_attention and fla.is_installed(),
+        lambda on: on.has_flash_attention and not fla.obstacle(on.capability),
         needs_triton=True,
         is_deterministic=False,
     ),

@@ -120,8 +120,8 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
     yield "compiled equals eager: gpt_oss", check if device.type == "cuda" else "needs a GPU"
     kernels = pytorch_kernels(device, dtype).using("delta_rule", "fla")
     check = functools.partial(Checker(Sizes(), device, dtype).problem, "delta_rule", kernels)
-    has_fla = "fla" in candidates("delta_rule", target)
-    yield "delta_rule: fla", check if has_fla else f"needs bfloat16 on a GPU, and {fla.INSTALL}"
+    lacks = fla.obstacle(target.capability) if target.has_flash_attention else "needs a GPU"
+    yield "delta_rule: fla", lacks or check
 
 
 def _config(family: str, *flags: str) -> Config:

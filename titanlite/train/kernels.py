@@ -125,9 +125,7 @@ def why_not_fla(config: Config, target: Target) -> str | None:
         return "those kernels need bfloat16 on a GPU"
     if config.debug.deterministic:
         return "those kernels are tuned by timing, and debug.deterministic is set"
-    if not fla.is_installed():
-        return f"those kernels are not installed. Add them with `{fla.INSTALL}`"
-    return None
+    return fla.obstacle(target.capability)
 
 
 def slow_delta_rule_warning(config: Config, model: ModelConfig, target: Target) -> str | None:

@@ -7,13 +7,31 @@ two halves under that function, on whole rows. pyproject.toml holds them to one 
 import importlib.util
 
 from torch import Tensor
+from torch.torch_version import TorchVersion
+
+from titanlite.ops.devices import Capability
 
 CHUNK = 64
-INSTALL = "pip install 'fla-core~=0.6.2'"
+# With an older Triton, fla refuses its backward on Hopper as wrong, and warns of faults on Blackwell.
+OLDEST_TRITON = "3.7.1"
 
 
 def is_installed() -> bool:
-    return importlib.util.find_spec("fla") is not None
+    return all(importlib.util.find_spec(name) for name in ("fla", "triton"))
+
+
+def obstacle(capability: Capability | None) -> str | None:
+    """Say what this machine's packages lack for such a card, if anything, with the remedy."""
+    if not is_installed():
+        return "those kernels are not installed. Add them with `pip install 'fla-core~=0.6.2'`"
+    import triton
+
+    if capability and capability >= (9, 0) and TorchVersion(triton.__version__) < OLDEST_TRITON:
+        return (
+            f"on this card those kernels need Triton {OLDEST_TRITON}, and this is "
+            f"{triton.__version__}. PyTorch 2.14 comes with a newer one"
+        )
+    return None
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:

@@ -67,4 +67,6 @@ def assert_tuned(run, said):
     ours = r"\[titanlite\] |  [a-z]|It fits|The most uneven"
     assert [line for line in said.splitlines() if not re.match(ours, line)] == []
     warnings = [line for line in said.splitlines() if "WARNING" in line]
-    assert [line for line in warnings if not re.search("schedule is cut|do nothing", line)] == []
+    # The last is flash-linear-attention's advice, which it gives with PyTorch 2.14's own Triton.
+    harmless = "schedule is cut|do nothing|Triton 3.9.0 or newer is recommended"
+    assert [line for line in warnings if not re.search(harmless, line)] == []

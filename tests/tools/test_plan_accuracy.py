@@ -1,11 +1,11 @@
 import pytest
 
 from benchmarks.parts.plan import CASES, compare
-from tests.support.shipped import CONFIGS, EIGHT_CARDS, hardware, plan_of
+from tests.support.shipped import CONFIGS, hardware, plan_of
 from titanlite import load_config
 
-# Each of the others takes up to minutes to plan. tests/gpu/test_shipped.py plans them all.
-QUICK = [path for path in CONFIGS if hardware(path)[0] == 1 or path.stem in EIGHT_CARDS]
+# tests/gpu/test_shipped.py plans the larger ones too.
+ONE_NODE = [path for path in CONFIGS if hardware(path)[0] <= 8]
 
 
 @pytest.mark.slow
@@ -18,7 +18,7 @@ def test_a_plan_predicts_the_peak_within_5_percent_and_the_bytes_sent_exactly(ca
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", QUICK, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", ONE_NODE, ids=lambda path: path.stem)
 def test_a_shipped_config_fits_the_hardware_in_its_header(path):
     plan = plan_of(load_config(path, []), *hardware(path))
     assert plan.fits and plan.replay_fits, plan.memory

@@ -110,7 +110,7 @@ def configure_logging(info_to_stdout: bool = True) -> None:
     if not all(word.isdecimal() for word in listed):
         raise UserError(f"LOG_RANK={env['LOG_RANK']} should list local ranks, as in LOG_RANK=0,3.")
     shown = rank == 0 or env.get("LOCAL_RANK", env.get("SLURM_LOCALID")) in listed
-    # flash-linear-attention would give its advice once for every rank.
+    # flash-linear-attention's log joins ours, or every rank would print its warnings.
     for name, level in ("titanlite", logging.INFO), ("fla", logging.WARNING):
         logger = logging.getLogger(name)
         logger.handlers = [h for h in logger.handlers if not isinstance(h, _Handler)]

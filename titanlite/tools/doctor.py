@@ -120,8 +120,8 @@ def _checks(world: World, target: Target) -> Iterator[tuple[str, Check | str]]:
     yield "compiled equals eager: gpt_oss", check if device.type == "cuda" else "needs a GPU"
     kernels = pytorch_kernels(device, dtype).using("delta_rule", "fla")
     check = functools.partial(Checker(Sizes(), device, dtype).problem, "delta_rule", kernels)
-    lacks = fla.obstacle(target.capability) if target.has_flash_attention else "needs a GPU"
-    yield "delta_rule: fla", lacks or check
+    why_not = fla.obstacle(target.capability) if target.has_flash_attention else "needs a GPU"
+    yield "delta_rule: fla", why_not or check
 
 
 def _config(family: str, *flags: str) -> Config:
